@@ -1,17 +1,21 @@
-"""What NVIDIA's datasheets say of common GPUs, for when the card itself cannot be asked."""
+"""What the makers' datasheets say of common GPUs, for when the card itself cannot be asked."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from helmeff_ray.sweep.gpu_names import GpuName, Profile, read_name
 
 
 @dataclass(frozen=True)
 class Gpu:
+    # Its first word is a type that `is_of_type` knows the card by.
     name: str
     memory_gib: float
     gigabytes_per_s: float
     # Dense, without sparsity: in 16 bits on tensor cores, and in float32 without them.
     teraflops: float
     teraflops_float32: float
+    # How many slices MIG can cut it into.
+    mig_units: int = 0
 
     @property
     def bandwidth(self) -> float:
@@ -21,35 +25,119 @@ class Gpu:
         return (self.teraflops_float32 if dtype == "float32" else self.teraflops) * 1e12
 
 
-# The first match wins, so a variant stands before its family. A bare family name means its largest SXM card.
+# The first match wins, so a variant stands before its family. A bare family name means its usual card in a cluster.
 GPUS = (
     Gpu("T4", 15, 320, 65, 8.1),
     Gpu("V100 16GB", 16, 900, 125, 15.7),
     Gpu("V100", 32, 900, 125, 15.7),
     Gpu("A10", 22, 600, 125, 31.2),
     Gpu("A10G", 22, 600, 70, 31.5),
+    Gpu("A40", 45, 696, 149.7, 37.4),
     Gpu("L4", 22, 300, 121, 30.3),
+    Gpu("L40", 45, 864, 181, 90.5),
     Gpu("L40S", 45, 864, 362, 91.6),
-    Gpu("A100 40GB", 40, 1555, 312, 19.5),
-    Gpu("A100 PCIe", 80, 1935, 312, 19.5),
-    Gpu("A100", 80, 2039, 312, 19.5),
-    Gpu("H100 PCIe", 79, 2000, 756, 51),
-    Gpu("H100 NVL", 93, 3900, 835, 60),
-    Gpu("H100", 79, 3350, 989, 67),
-    Gpu("H200 NVL", 140, 4800, 835, 60),
-    Gpu("H200", 140, 4800, 989, 67),
-    Gpu("B200", 179, 8000, 2250, 75),
+    Gpu("A100 40GB", 40, 1555, 312, 19.5, mig_units=7),
+    Gpu("A100 PCIe", 80, 1935, 312, 19.5, mig_units=7),
+    Gpu("A100", 80, 2039, 312, 19.5, mig_units=7),
+    Gpu("H100 PCIe", 79, 2000, 756, 51, mig_units=7),
+    Gpu("H100 NVL", 93, 3900, 835, 60, mig_units=7),
+    Gpu("H100", 79, 3350, 989, 67, mig_units=7),
+    # An H100 but for NVLink and float64.
+    Gpu("H800", 79, 3350, 989, 67),
+    Gpu("H200 NVL", 140, 4800, 835, 60, mig_units=7),
+    Gpu("H200", 140, 4800, 989, 67, mig_units=7),
+    Gpu("GH200 144GB", 141, 4900, 990, 67, mig_units=7),
+    Gpu("GH200", 95, 4000, 990, 67, mig_units=7),
+    Gpu("B200", 179, 7700, 2250, 75, mig_units=7),
+    Gpu("GB200", 185, 8000, 2500, 80, mig_units=7),
+    Gpu("B300", 269, 7700, 2250, 75, mig_units=7),
+    Gpu("MI300X", 192, 5300, 1307, 163.4),
+    Gpu("MI325X", 256, 6000, 1307, 163.4),
+    # With sums in float32, as PyTorch makes them.
+    Gpu("RTX-4090", 24, 1008, 165.2, 82.6),
+    Gpu("RTX-5090", 31, 1792, 209.5, 104.8),
+    Gpu("RTX-6000-Ada", 48, 960, 364, 91.1),
+    Gpu("RTX-PRO-6000 Workstation", 95, 1792, 503.8, 125, mig_units=4),
+    # The Server Edition. Its datasheet has no dense figure in 16 bits; this is the Workstation's at its clock.
+    Gpu("RTX-PRO-6000", 95, 1597, 468, 120, mig_units=4),
 )
-
-
-def _words(name: str) -> set[str]:
-    return {re.sub(r"(?<=\d)g$", "gb", word) if word[0].isdigit() else word for word in re.findall(r"[a-z0-9]+", name)}
+# Made for one site, with no datasheet: the rates are the 40 GB card's.
+_A100_64GB = Gpu("A100 64GB (speed assumed)", 64, 1555, 312, 19.5)
+# Slower cards, which would otherwise pass for one of those.
+_NAMESAKES = ("H800 PCIe", "H800 NVL", "RTX Laptop", "RTX D", "RTX Max-Q")
+# NVML names a GH200 after the memory of its CPU.
+_GRACE_GIGABYTES = {120, 240, 480}
+# By a card's MIG units and a slice's: the shares of the memory, and so of its bandwidth, that the slice may have.
+_MEMORY_SHARES: dict[int, dict[int, tuple[float, ...]]] = {
+    7: {1: (1 / 8, 2 / 8), 2: (2 / 8,), 3: (4 / 8,), 4: (4 / 8,), 7: (1,)},
+    4: {1: (1 / 4,), 2: (2 / 4,), 4: (1,)},
+}
+_NAMES_NO_CARD = {"nvidia", "com", "gpu", "mig", "me"}
 
 
 def is_of_type(device: str, wanted: str) -> bool:
-    """By whole words, so that A100 matches "NVIDIA A100-SXM4-80GB" and A10 does not."""
-    return _words(wanted.lower()) <= _words(device.lower())
+    """By whole words, so that A100 matches "NVIDIA A100-SXM4-80GB" and A10 does not. A slice is not its card."""
+    has, wants = read_name(device), read_name(wanted)
+    return (
+        wants.words <= has.words
+        and wants.gigabytes <= has.gigabytes
+        and wants.is_slice == has.is_slice
+        and wants.profile in (None, has.profile)
+    )
 
 
 def datasheet(device: str) -> Gpu | None:
-    return next((gpu for gpu in GPUS if is_of_type(device, gpu.name)), None)
+    name = read_name(device)
+    if any(read_name(namesake).words <= name.words for namesake in _NAMESAKES):
+        return None
+    if "gh200" in name.words:
+        name = replace(name, gigabytes=name.gigabytes - _GRACE_GIGABYTES)
+    if not name.is_slice:
+        if is_of_type(device, "A100 64GB"):
+            return _A100_64GB
+        return next(iter(_cards(name)), None)
+    if name.profile is None:
+        return None
+    if name.words <= _NAMES_NO_CARD:
+        return _slice_of_any_card(name.profile)
+    return _slice_of(_cards(name), name.profile)
+
+
+def _is_sold_as(gib: float, gigabytes: int) -> bool:
+    """Error correction and the driver take up to a tenth of what a card is sold with."""
+    return 0.97 * gib <= gigabytes <= 1.1 * gib
+
+
+def _cards(name: GpuName) -> list[Gpu]:
+    """Those that the name may mean, the likeliest first."""
+    cards = [
+        gpu
+        for gpu in GPUS
+        if read_name(gpu.name).words <= name.words and all(_is_sold_as(gpu.memory_gib, size) for size in name.gigabytes)
+    ]
+    return cards if name.gigabytes else sorted(cards, key=lambda gpu: bool(read_name(gpu.name).gigabytes))
+
+
+def _slice_of(cards: list[Gpu], profile: Profile) -> Gpu | None:
+    """Of the first card that has such a slice."""
+    for card in cards:
+        for share in _MEMORY_SHARES.get(card.mig_units, {}).get(profile.units, ()):
+            if _is_sold_as(share * card.memory_gib, profile.gigabytes):
+                family, *variant = card.name.split()
+                arithmetic = profile.compute_units / card.mig_units
+                return Gpu(
+                    " ".join([f"{family}-{profile}", *variant]),
+                    min(profile.gigabytes, share * card.memory_gib),
+                    share * card.gigabytes_per_s,
+                    arithmetic * card.teraflops,
+                    arithmetic * card.teraflops_float32,
+                )
+    return None
+
+
+def _slice_of_any_card(profile: Profile) -> Gpu | None:
+    """Its memory is certain, but not its speed. That is the oldest such card's, and the name says so."""
+    for family in dict.fromkeys(gpu.name.split()[0] for gpu in GPUS):
+        if found := _slice_of(_cards(read_name(family)), profile):
+            return replace(found, name=f"{profile} (if cut from {family})")
+    return None
