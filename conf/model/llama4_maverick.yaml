@@ -1,0 +1,24 @@
+# The text model alone, without the vision encoder.
+llama4_maverick:
+  id: meta-llama/Llama-4-Maverick-17B-128E-Instruct
+  backend: vllm
+  tp: auto
+  architecture:
+    model_type: llama4_text
+    num_hidden_layers: 48
+    hidden_size: 5120
+    num_attention_heads: 40
+    num_key_value_heads: 8
+    head_dim: 128
+    attention_chunk_size: 8192
+    use_qk_norm: false
+    intermediate_size: 8192
+    intermediate_size_mlp: 16384
+    interleave_moe_layer_step: 2
+    num_local_experts: 128
+    num_experts_per_tok: 1
+    vocab_size: 202048
+    max_position_embeddings: 1048576
+    tie_word_embeddings: false
+    rope_theta: 500000.0
+    dtype: bfloat16
