@@ -12,7 +12,7 @@ installed := .venv/installed-$(extras)
 # With this set, every worker would compile torch again each time that it starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quick install helm test lint lock
+.PHONY: quick install helm test lint lock sizes
 
 quick: $(installed)
 	$(VENV)/python -m helmeff_ray +sweep=quick
@@ -52,3 +52,7 @@ $(installed): pyproject.toml requirements.lock | $(UV)
 .tools/bin/uv:
 	$(PYTHON) -m pip install --quiet --target .tools uv || \
 		{ $(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv; }
+
+# After a change to a shipped model's architecture.
+sizes: $(installed)
+	$(VENV)/python -m helmeff_ray.backends.sizing

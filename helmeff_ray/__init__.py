@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from helmeff_ray.arguments import naming_arguments
 from helmeff_ray.errors import InputError, Stopped
 
 if TYPE_CHECKING:
@@ -48,5 +49,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use: Ray, SciPy and Hydra would otherwise delay --help by seconds.
     if name in __all__:
-        return getattr(importlib.import_module(f"helmeff_ray.verbs.{name}"), name)
+        verb = naming_arguments(getattr(importlib.import_module(f"helmeff_ray.verbs.{name}"), name))
+        return globals().setdefault(name, verb)
     raise AttributeError(f"module 'helmeff_ray' has no attribute {name!r}")

@@ -75,7 +75,7 @@ def spec_of(backend: str) -> Spec:
         return spec
     # What it can load is its own business, since that is why one writes a subclass.
     can_do_more = replace(parent, random_weights_only=False, one_device_only=False, model_problems=no_problems)
-    return replace(can_do_more, name=backend, class_path=backend)
+    return replace(can_do_more, name=backend, class_path=backend, options_path=None)
 
 
 def backend_class(spec: EngineSpec) -> Any:

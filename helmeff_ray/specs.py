@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 if TYPE_CHECKING:
     from helmeff_ray.backends.api.dialect import Dialect
@@ -18,6 +18,10 @@ def _runs_every_cell(target: "Target", cell: "Cell") -> str | None:
     return None
 
 
+def _never(target: "Target") -> bool:
+    return False
+
+
 def _nothing_expected(target: "Target") -> dict[str, Any]:
     return {}
 
@@ -25,6 +29,14 @@ def _nothing_expected(target: "Target") -> dict[str, Any]:
 def graphs_as_wanted(target: "Target") -> dict[str, Any]:
     """The `expected_settings` of an engine that runs our own loop."""
     return {"cuda_graphs": target.wants_graphs}
+
+
+class Option(TypedDict):
+    """What an engine takes under one name."""
+
+    takes_list: bool
+    # Empty where it is not one of a few words.
+    choices: list[str]
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,10 @@ class EngineSpec:
     option_problems: Callable[["Target"], Iterable[str]] = no_problems
     model_problems: Callable[["Target"], Iterable[str]] = no_problems
     cell_problem: Callable[["Target", "Cell"], str | None] = _runs_every_cell
+
+    # A function of a model's type that imports the engine, and gives each option that it takes as an `Option`.
+    options_path: str | None = None
+    speculates: Callable[["Target"], bool] = _never
 
     # The keys of `Engine.settings` that can be told before it loads on a GPU, with their values.
     expected_settings: Callable[["Target"], dict[str, Any]] = _nothing_expected

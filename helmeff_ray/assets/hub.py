@@ -1,5 +1,6 @@
 """A model's files, from a folder or the Hugging Face hub. The cache comes first, so a cached model needs no network."""
 
+import contextlib
 import json
 import os
 from fnmatch import fnmatch
@@ -13,6 +14,7 @@ Part = Literal["config", "tokenizer", "weights"]
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _SMALL_FILES = ("*.json", "merges.txt", *_VOCABULARIES)
+_QUANTIZATION_FILE = "hf_quant_config.json"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -69,11 +71,15 @@ def model_folder(model_id: str, part: Part) -> Path:
 
 def _download(model_id: str, part: Part) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     disable_progress_bars()
     if part == "config":
-        return Path(hf_hub_download(model_id, "config.json")).parent
+        folder = Path(hf_hub_download(model_id, "config.json")).parent
+        with contextlib.suppress(HfHubHTTPError, EntryNotFoundError):  # Few models have it.
+            hf_hub_download(model_id, _QUANTIZATION_FILE)
+        return folder
     files = [name for name in list_repo_files(model_id) if "/" not in name]
     wanted = [name for name in files if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
     if part == "weights":
@@ -83,7 +89,19 @@ def _download(model_id: str, part: Part) -> Path:
 
 
 def model_config(model_id: str) -> dict[str, Any]:
-    file = model_folder(model_id, "config") / "config.json"
+    return read_config(model_folder(model_id, "config") / "config.json")
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    """With the quantization that NVIDIA's ModelOpt states in a file beside it."""
+    fields, side_file = _read_fields(file), file.with_name(_QUANTIZATION_FILE)
+    if file.name == "config.json" and side_file.is_file() and not fields.get("quantization_config"):
+        stated = _read_fields(side_file)
+        fields["quantization_config"] = {"quant_method": "modelopt", **stated.get("quantization", stated)}
+    return fields
+
+
+def _read_fields(file: Path) -> dict[str, Any]:
     try:
         fields = json.loads(read_text(file))
     except json.JSONDecodeError as error:

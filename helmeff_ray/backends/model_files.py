@@ -1,19 +1,20 @@
 """The files that an engine loads a target from."""
 
-import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from helmeff_ray.assets import hub
-from helmeff_ray.assets.cache import cache_folder, write_to_cache
+from helmeff_ray.assets.cache import cache_folder, fingerprint, write_to_cache
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.sweep.architecture import read_architecture
 from helmeff_ray.sweep.target import Target
 
 # Spellings that transformers accepts without keeping them as attributes.
 _OLDER_FIELDS = {"rope_theta", "rope_scaling", "rotary_pct", "rotary_emb_base", "torch_dtype", "head_dim"}
+# Fields that only an engine reads, or that transformers keeps in another form.
+_ENGINE_FIELDS = {"quantization_config", "scoring_func", "topk_method", "global_head_dim", "num_global_key_value_heads"}
 
 
 def source_folder(target: Target) -> Path | None:
@@ -32,10 +33,10 @@ def model_folder(target: Target) -> Path:
     """For an engine that needs one. Its name follows its content, since vLLM keys what it compiles on the path."""
     if folder := source_folder(target):
         return folder
-    text = json.dumps(checked_config(target), sort_keys=True)
-    folder = cache_folder() / "architectures" / hashlib.sha256(text.encode()).hexdigest()[:16]
+    fields = checked_config(target)
+    folder = cache_folder() / "architectures" / fingerprint(fields)
     if not (folder / "config.json").is_file():
-        write_to_cache(folder / "config.json", text)
+        write_to_cache(folder / "config.json", json.dumps(fields, sort_keys=True))
     return folder
 
 
@@ -47,7 +48,7 @@ def checked_config(target: Target) -> dict[str, Any]:
     fields = dict(target.model_config)
     model_type = fields.pop("model_type")
     defaults = AutoConfig.for_model(model_type)
-    known = {*defaults.to_dict(), *defaults.attribute_map, *_OLDER_FIELDS}
+    known = {*defaults.to_dict(), *defaults.attribute_map, *_OLDER_FIELDS, *_ENGINE_FIELDS}
     for name in sorted(fields.keys() - known):
         raise InputError(f"architecture.{name} is not a field of {model_type}. {suggest(name, known)}")
     built = read_architecture(AutoConfig.for_model(model_type, **fields).to_dict())

@@ -2,12 +2,13 @@
 
 import importlib.metadata
 import logging
+import pkgutil
 from typing import Any
 
 import pyarrow as pa
 
-import helmeff_ray
 from helmeff_ray.cli.output import metadata, print_table
+from helmeff_ray.cli.parser import HYDRA_FLAGS
 from helmeff_ray.cli.views import VIEWS
 
 log = logging.getLogger(__name__)
@@ -17,11 +18,29 @@ def execute(verb: str, options: dict[str, Any]) -> int:
     if verb == "version":
         print(f"helmeff_ray {importlib.metadata.version('helmeff_ray')}")
         return 0
-    form, words = options.pop("format"), tuple(options.pop("words", ()))
+    if verb == "completion":
+        print(options["text"])
+        return 0
+    words = tuple(options.pop("words", ()))
+    is_multirun, cfg, package, info, _ = (options.pop(name, None) for name in HYDRA_FLAGS)
+    if not (is_multirun or cfg or info):
+        return _execute(verb, words, **options)
+    from helmeff_ray.cli import hydra_habits
+
+    if cfg or info:
+        folder = options["config_dir"]
+        print(hydra_habits.info_text(words, folder, info) if info else hydra_habits.config_text(words, folder, package))
+        return 0
+    return hydra_habits.multirun(words, options["config_dir"], lambda run: _execute(verb, run, **options))
+
+
+def _execute(verb: str, words: tuple[str, ...], **options: Any) -> int:
+    form = options.pop("format")
     if verb == "run":
         return _run(words, options["config_dir"], form)
     verb = "import_" if verb == "import" else verb
-    table = getattr(helmeff_ray, verb)(*words, **options)
+    # Not the package's own attribute, whose errors name arguments in place of flags.
+    table = pkgutil.resolve_name(f"helmeff_ray.verbs.{verb}:{verb}")(*words, **options)
     if options.get("dry_run") and form == "table":
         print(table["script"][0].as_py(), end="")
     else:

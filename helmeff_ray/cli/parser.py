@@ -14,6 +14,7 @@ _EXAMPLES = """examples:
   helmeff predict results/mine --prompt-tokens 500 --output-tokens 50
 
 exit codes: 0 done, 1 a target or a check failed, or a regression, 2 bad input, 75 stopped early and resumable"""
+HYDRA_FLAGS = ("multirun", "cfg", "package", "info", "resolve")
 _ARCH = "a config.json, a model's folder, a name in the catalog, or a hub id"
 
 
@@ -47,6 +48,32 @@ class _Pairs(argparse.Action):
         except ValueError:
             parser.error(f"{flag} takes {self.metavar}, not {word!r}")
         setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | pair)
+
+
+class _Joined(argparse.Action):
+    """--tp 1 2, --tp 1,2 and --tp 1 --tp 2 are the same."""
+
+    def __call__(self, parser: Any, namespace: Any, lists: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        values = [value for values in lists for value in values]
+        setattr(namespace, self.dest, [*earlier, *values] if isinstance(earlier, list) else values)
+
+
+def _add_hydra_flags(verb: argparse.ArgumentParser) -> None:
+    flags = verb.add_argument_group("as in Hydra")
+    flags.add_argument("-m", "--multirun", action="store_true", help="a run of its own for each combination of a,b")
+    flags.add_argument("-c", "--cfg", choices=("job", "all"), help="print the config, and do nothing")
+    flags.add_argument("-p", "--package", metavar="KEY", help="only this part of it")
+    subjects = ("all", "config", "defaults", "defaults-tree", "groups", "searchpath")
+    flags.add_argument("-i", "--info", nargs="?", const="all", choices=subjects, help="print where it comes from")
+    flags.add_argument("--resolve", action="store_true", help="changes nothing: the config is always resolved")
+
+
+def _whole_numbers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.strip("[]").split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"takes whole numbers, not {text!r}") from None
 
 
 def _add_columns(verb: argparse.ArgumentParser) -> None:
@@ -98,6 +125,9 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
         epilog=f"{_groups()}\n\n{_EXAMPLES}",
     )
     parser.add_argument("--version", action="store_true", help="print the version")
+    parser.add_argument(
+        "-sc", "--shell-completion", metavar="install=bash", help="print a script for the shell to eval"
+    )
     subparsers = parser.add_subparsers(title="verbs", metavar="VERB")
 
     def verb(name: str, summary: str, sweep: bool = False, run: bool = False) -> argparse.ArgumentParser:
@@ -107,6 +137,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
         if sweep:
             added.add_argument("words", nargs="*", metavar="+sweep=NAME | key=value")
             added.add_argument("--config-dir", metavar="DIR", help="a folder with your own sweep/, model/, ... files")
+            _add_hydra_flags(added)
         if run:
             added.add_argument("run_dir", metavar="RUN", help="a run folder")
         added.add_argument("--format", choices=("table", "json", "csv"), default="table")
@@ -121,8 +152,10 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     submit.add_argument("--dry-run", action="store_true", help="print the script and submit nothing")
     submit.add_argument("--wait", action="store_true", help="follow the job, and exit with its code")
     verb("status", "a run's progress, failures and Slurm job", run=True)
-    importing = verb("import", "make a run folder of measurements made elsewhere")
-    importing.add_argument("paths", nargs="+", metavar="PATH", help="Megatron logs, tables, or HELM's runs and files")
+    importing = verb("import", "make a run folder of measurements made elsewhere, or merge runs")
+    importing.add_argument(
+        "paths", nargs="+", metavar="PATH", help="run folders, tables, logs, or HELM's runs and files"
+    )
     importing.add_argument("--out", required=True, metavar="RUN")
     importing.add_argument(
         "--kind", choices=("idealized", "denoised"), help="by default idealized; HELM's runs denoised"
@@ -135,14 +168,15 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
 
     fit = verb("fit", "fit a run's trials again, and show its cost models", run=True)
     fit.add_argument("--method", choices=("default", "helm"), default="default")
-    predict = verb("predict", "runtime and cost of a request or a workload", run=True)
+    predict = verb("predict", "runtime and cost of a request or a workload")
+    predict.add_argument("run_dir", nargs="+", metavar="RUN", help="one run folder or several")
     _add_target(predict)
     _add_request(predict)
 
     estimate = verb("estimate", "the same for an architecture that was not measured")
     _add_from(estimate, "the run to calibrate on")
     estimate.add_argument("--arch", required=True, metavar="CONFIG", help=_ARCH)
-    estimate.add_argument("--tp", type=int, default=1, metavar="N")
+    estimate.add_argument("--tp", type=_whole_numbers, nargs="+", action=_Joined, default=1, metavar="N")
     estimate.add_argument("--pp", type=int, default=1, metavar="N")
     estimate.add_argument("--dtype", help="by default that of the run")
     estimate.add_argument("--backend", help="which of the run's backends to calibrate on")
@@ -153,7 +187,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
 
     compare = verb("compare", "what changed from baseline runs to a new one, and whether it is more than noise")
     compare.add_argument("base", nargs="+", metavar="BASE", help="a baseline run; several show the drift between runs")
-    compare.add_argument("new", metavar="NEW", help="the run to judge")
+    compare.add_argument("new", nargs="?", metavar="NEW", help="the run to judge; without it, BASE's variants")
     compare.add_argument(
         "--fail-above", type=float, metavar="PERCENT", help="exit 1 on a larger slow-down, or a lost cell or target"
     )
@@ -198,7 +232,19 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
         parser.parse_args(["--help"])
     if first == "--version":
         return "version", {}
+    if first in ("-sc", "--shell-completion"):
+        from helmeff_ray.cli.completion import completion
+
+        return "completion", {"text": completion(" ".join(argv[1:]), verbs)}
     if first not in verbs and "=" not in first and first[:1] not in "-+~":
         raise InputError(f"Unknown verb {first!r}. {suggest(first, verbs)} A sweep is named as +sweep=NAME.")
     name, rest = (first, argv[1:]) if first in verbs else ("run", argv)
-    return name, vars(verbs[name].parse_intermixed_args(rest))
+    # Hydra's users put --info before their words too, where argparse would take the first for its value.
+    rest = [
+        f"{word}=all" if word == "--info" and "=" in following else word
+        for word, following in zip(rest, [*rest[1:], ""], strict=False)
+    ]
+    options = vars(verbs[name].parse_intermixed_args(rest))
+    if name == "compare" and len(options["base"]) > 1:
+        options["new"] = options["base"].pop()
+    return name, options

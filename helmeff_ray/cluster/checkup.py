@@ -5,10 +5,9 @@ from dataclasses import replace
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from helmeff_ray.cluster.admission import fit_to_cluster
+from helmeff_ray.cluster.admission import Placers, fit_to_cluster, placers_for
 from helmeff_ray.cluster.connection import connect
 from helmeff_ray.cluster.inventory import Inventory, Node
-from helmeff_ray.cluster.placement import Placer
 from helmeff_ray.config.schema import Config
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.health.check import Check, Examination, Verdict, judge_placement
@@ -21,21 +20,23 @@ _STEPS_OF_A_NODE, _STEPS_OF_AN_ENGINE = 1, 4
 
 def examine_cluster(config: Config, targets: list[Target], exam: Examination) -> list[Check]:
     with connect(config.cluster) as variables:
-        inventory = Inventory(config.cluster, earlier_devices=set())
+        placers = placers_for(config.cluster, earlier_devices=set())
+        inventory = next(iter(placers.values())).inventory
         nodes = f"{len(inventory.all_nodes)} node{'s' * (len(inventory.all_nodes) != 1)}"
         checks = [Check("cluster", Verdict.OK, f"Ray {ray.__version__} runs on {nodes}, with {inventory.describe()}")]
         for name, error in inventory.unusable.items():
             advice = "Install helmeff_ray there, in the environment that runs Ray"
             checks.append(Check("cluster", Verdict.FAIL, f"it cannot run our code: {error}. {advice}", node=name))
         if exam.engines:
-            checks.append(_placement(config, targets, inventory))
-            checks += _examine_nodes(inventory, replace(exam, variables=exam.variables | variables))
+            checks.append(_placement(config, targets, placers))
+            for placer in placers.values():
+                checks += _examine_nodes(placer.inventory, replace(exam, variables=exam.variables | variables))
         return checks
 
 
-def _placement(config: Config, targets: list[Target], inventory: Inventory) -> Check:
+def _placement(config: Config, targets: list[Target], placers: Placers) -> Check:
     try:
-        placed, obstacles = fit_to_cluster(targets, Placer(inventory, config.cluster), config)
+        placed, obstacles = fit_to_cluster(targets, placers, config.cluster)
     except InputError as error:
         return Check("placement", Verdict.FAIL, str(error))
     return judge_placement(targets, placed, obstacles)

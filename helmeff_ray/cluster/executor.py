@@ -8,10 +8,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.cluster.actor import ActorProcess, Location, RankHost
-from helmeff_ray.cluster.admission import fit_to_cluster
+from helmeff_ray.cluster.admission import Placers, fit_to_cluster, placers_for
 from helmeff_ray.cluster.connection import connect
-from helmeff_ray.cluster.inventory import Inventory
-from helmeff_ray.cluster.placement import Placer, Reservation
+from helmeff_ray.cluster.placement import Reservation
 from helmeff_ray.config.schema import Config
 from helmeff_ray.runner.devices import thread_variables, visible_gpus
 from helmeff_ray.runner.executor import Admission, Placement, Process, Rank
@@ -29,28 +28,28 @@ def ray_executor(config: Config) -> Iterator["RayExecutor"]:
 class RayExecutor:
     def __init__(self, config: Config, variables: dict[str, str]) -> None:
         self._config, self._variables = config, variables
-        self._placer: Placer | None = None
+        self._placers: Placers = {}
 
     def admit(self, targets: Sequence[Target], earlier_devices: set[str]) -> Admission:
-        self._placer = Placer(Inventory(self._config.cluster, earlier_devices), self._config.cluster)
-        laid_out, obstacles = fit_to_cluster(list(targets), self._placer, self._config)
+        self._placers = placers_for(self._config.cluster, earlier_devices)
+        laid_out, obstacles = fit_to_cluster(targets, self._placers, self._config.cluster)
+        nodes = {node.id: node for placer in self._placers.values() for node in placer.inventory.nodes}
         hardware = [
             asdict(replace(node.machine, host=node.name)) | {"cpus": node.cpus, "gpus": node.gpus}
-            for node in self._placer.inventory.nodes
+            for node in nodes.values()
         ]
         return Admission(laid_out, obstacles, hardware)
 
     def tick(self) -> None:
-        if self._placer:
-            self._placer.dispatch()
+        for placer in self._placers.values():
+            placer.dispatch()
 
     def start_endpoint_process(self) -> tuple[Process, dict[str, str]]:
         return ActorProcess(EndpointHost, num_cpus=0), self._variables
 
     @contextlib.asynccontextmanager
     async def place(self, target: Target) -> AsyncIterator[Placement]:
-        assert self._placer is not None
-        async with self._placer.reserve(target) as reservation:
+        async with self._placers[target.accelerator].reserve(target) as reservation:
             processes = _start_actors(target, reservation)
             try:
                 calls = [process.call("locate") for process in processes]

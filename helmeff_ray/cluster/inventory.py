@@ -36,10 +36,12 @@ class Node:
 
 
 class Inventory:
-    def __init__(self, cluster: Cluster, earlier_devices: set[str]) -> None:
+    def __init__(self, cluster: Cluster, earlier_devices: set[str], wanted: str | None = None) -> None:
         """`earlier_devices` are those that this run folder was measured on; they are preferred."""
         self._cluster = cluster
         self._earlier = earlier_devices
+        # The type of GPU, as the config names it.
+        self.wanted = wanted
         self._machines: dict[str, Machine] = {}
         # By name, the nodes that could not describe themselves, and why.
         self.unusable: dict[str, str] = {}
@@ -89,7 +91,7 @@ class Inventory:
         )
 
     def _choose_gpu_type(self) -> None:
-        wanted, counts = self._cluster.accelerator, Counter[str]()
+        wanted, counts = self.wanted, Counter[str]()
         for node in self.all_nodes:
             if node.gpus and (wanted is None or is_of_type(f"{node.gpu_type} {node.accelerator}", wanted)):
                 counts[node.gpu_type] += node.gpus

@@ -76,7 +76,7 @@ class Placer:
         return shape_on(sizes, target.tp, target.pp, target.spread_stages)
 
     def shortage(self, target: Target) -> str:
-        kind = f"{self._cluster.accelerator} " if self._cluster.accelerator else ""
+        kind = f"{self.inventory.wanted} " if self.inventory.wanted else ""
         cpus = f" with {self._cluster.cpus_per_worker} CPUs each" if self._cluster.cpus_per_worker else ""
         node_count = len(self._earlier_shapes.get(target.name, ()))
         spread = f" on {node_count} nodes, as it began" if node_count > 1 else ""
@@ -146,7 +146,7 @@ class Placer:
                 request.granted.set_exception(Unplaceable(self._timed_out(request.target, busy=bool(shape))))
                 break  # Those behind it may only have been waiting for the nodes that it kept.
             if shape is None and self.inventory.autoscaling and request.demand is None:
-                request.demand = ask_autoscaler(request.target.tp, request.target.pp, self._cluster)
+                request.demand = ask_autoscaler(request.target.tp, request.target.pp, self.inventory.wanted)
 
     def _timed_out(self, target: Target, busy: bool) -> str:
         reason = "other jobs hold the devices that it needs" if busy else self.shortage(target)
@@ -176,8 +176,8 @@ class Placer:
         return Reservation(group, rank_nodes, cpus, on_gpus, one_bundle, slots)
 
 
-def ask_autoscaler(tp: int, pp: int, cluster: Cluster) -> PlacementGroup:
-    kind = {f"accelerator_type:{cluster.accelerator}": 0.001} if cluster.accelerator else {}
+def ask_autoscaler(tp: int, pp: int, accelerator: str | None) -> PlacementGroup:
+    kind = {f"accelerator_type:{accelerator}": 0.001} if accelerator else {}
     return placement_group([{"GPU": tp, **kind} for _ in range(pp)])
 
 

@@ -15,6 +15,10 @@ def as_text(config: Config) -> str:
     for key, value in config.model_dump(mode="json", exclude={"prices"}, exclude_none=True).items():
         if key == "model":
             models = config.model_dump(mode="json", exclude_defaults=True)["model"]
+            for entry in models.values():
+                for variant in entry.get("variants", {}).values():
+                    for shared in [key for key, value in variant.items() if entry.get(key) == value]:
+                        del variant[shared]
             lines += ["model:", *(f"  {_line(name, entry)}" for name, entry in models.items())]
         elif value != {}:
             lines.append(_line(key, value))

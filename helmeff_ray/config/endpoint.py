@@ -1,6 +1,7 @@
 """The keys of a model entry that is measured over HTTP."""
 
 import re
+from datetime import date
 from typing import Annotated, Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -65,3 +66,5 @@ class EndpointKeys(Section):
     timeout_s: Annotated[float, Field(strict=True, gt=0, le=86_400)] = 120
     # Skipped, and said so, unless its key is set and there is a budget.usd.
     optional: bool = False
+    # From this day on an optional endpoint is skipped, since its name is gone or means another model.
+    retired: date | None = None

@@ -31,3 +31,11 @@ Axis = Annotated[tuple[T, ...], BeforeValidator(_as_list), AfterValidator(_disti
 Count = Annotated[int, Field(strict=True, ge=1, le=4096)]
 Tokens = Annotated[int, Field(strict=True, ge=1, le=10_000_000)]
 Positive = Annotated[float, Field(strict=True, gt=0)]
+
+
+def merged(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    """Theirs wins, key by key at any depth."""
+    return ours | {
+        key: merged(ours[key], value) if isinstance(ours.get(key), dict) and isinstance(value, dict) else value
+        for key, value in theirs.items()
+    }

@@ -15,15 +15,18 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from helmeff_ray.config.clones import detach_clones, fill_clones
 from helmeff_ray.config.providers import with_provider
 from helmeff_ray.config.run_spec import read_run_specs
 from helmeff_ray.config.schema import Config
 from helmeff_ray.config.secrets import refuse_secrets, secrets_as_references
 from helmeff_ray.config.user_files import stage
 from helmeff_ray.config.validate import validate
-from helmeff_ray.config.words import Words, split_words
+from helmeff_ray.config.words import Words, is_text_key, parse_value, split_words
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.resources import config_groups, shipped
+
+_NUMBERS = re.compile(r"true|false|\[?-?\d[\d_.,e -]*\]?", re.IGNORECASE)
 
 
 def load_config(words: Iterable[str], config_dir: str | Path | None = None) -> Config:
@@ -42,6 +45,18 @@ def load_config(words: Iterable[str], config_dir: str | Path | None = None) -> C
             raise InputError(message.replace(staging, str(config_dir)).strip()) from error
     refuse_secrets(tree)
     return validate(tree)
+
+
+def _with_numbers_read(written: Any, resolved: Any, key: str) -> Any:
+    """The environment holds only text. A value from it is read as it would be on the command line."""
+    if isinstance(written, dict):
+        return {name: _with_numbers_read(written[name], resolved[name], f"{key}.{name}") for name in written}
+    if isinstance(written, list):
+        return [_with_numbers_read(one, value, key) for one, value in zip(written, resolved, strict=True)]
+    is_interpolated = isinstance(written, str) and isinstance(resolved, str) and written != resolved
+    if not is_interpolated or is_text_key(key.removeprefix(".")) or not _NUMBERS.fullmatch(resolved):
+        return resolved
+    return parse_value(key, resolved)
 
 
 @contextlib.contextmanager
@@ -81,7 +96,11 @@ class _Composer:
             for entry in (tree.get("model") or {}).values() if tokenizer else ():
                 entry.tokenizer = tokenizer
         for key, value in words.values.items():
+            detach_clones(tree.get("model"))
             OmegaConf.update(tree, key, value, force_add=True)
+        detach_clones(tree.get("model"))
+        if isinstance(tree.get("model"), DictConfig):
+            fill_clones(tree.model, self._catalog_entry)
         for key in words.removals:
             parent, _, leaf = key.rpartition(".")
             node = OmegaConf.select(tree, parent)
@@ -91,8 +110,13 @@ class _Composer:
         if isinstance(tree.get("model"), DictConfig):
             for name in list(tree.model):
                 tree.model[name] = with_provider(tree.model[name], lambda preset: self._file("provider", preset))
-        with secrets_as_references(OmegaConf.to_container(tree)):
-            return cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+        written = OmegaConf.to_container(tree)
+        with secrets_as_references(written):
+            resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        return cast(dict[str, Any], _with_numbers_read(written, resolved, key=""))
+
+    def _catalog_entry(self, name: str) -> Any:
+        return self._file("model", name).get(name) if name in self._options["model"] else None
 
     def _compose(self, primary: str, choice: str) -> DictConfig:
         tree = compose(primary, [self._search_path, choice])

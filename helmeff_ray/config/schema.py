@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from helmeff_ray.config.endpoint import EndpointKeys
-from helmeff_ray.config.fields import Axis, Count, Positive, Section, Tokens
+from helmeff_ray.config.fields import Axis, Count, Positive, Section, Tokens, merged
 from helmeff_ray.config.prices import Price, TokenPrice, Training
 from helmeff_ray.config.slurm import Slurm
 from helmeff_ray.errors import suggest
@@ -47,6 +47,12 @@ def _model_name(name: str) -> str:
     return name
 
 
+def _variant_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w+-]*", name):
+        raise ValueError("a variant's name holds letters, digits, _, + and - only")
+    return name
+
+
 class Model(EndpointKeys):
     id: str | None = None
     architecture: dict[str, Any] | None = None
@@ -66,6 +72,22 @@ class Model(EndpointKeys):
     source: str | None = None
     target: str | None = None
     noise: Annotated[float, Field(strict=True, ge=0, le=1)] = 0
+    # Each is the whole entry with its overrides applied, and is measured in place of it.
+    variants: dict[Annotated[str, AfterValidator(_variant_name)], "Model"] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _variants_made_whole(cls, entry: Any) -> Any:
+        if not isinstance(entry, dict) or not isinstance(entry.get("variants"), dict):
+            return entry
+        shared, variants = {key: value for key, value in entry.items() if key != "variants"}, {}
+        for name, overrides in entry["variants"].items():
+            if not isinstance(overrides, dict | None):
+                raise ValueError(f"variants.{name} holds keys to override, as in variants.{name}.engine.KEY=VALUE")
+            whole = variants[str(name)] = merged(shared, overrides or {})
+            if whole.get("variants") or whole.get("provider") != shared.get("provider"):
+                raise ValueError(f"the variant {name} sets variants or a provider; make it a model entry of its own")
+        return shared | {"variants": variants}
 
 
 class Block(Section):
@@ -84,6 +106,8 @@ class Block(Section):
 
 class Grid(Block):
     extra: tuple[Block, ...] = ()
+    # Cells with more sequences × tokens are left out.
+    max_batch_tokens: Annotated[int, Field(strict=True, ge=1)] | None = None
 
     @property
     def size(self) -> int:
@@ -130,7 +154,7 @@ class Cluster(Section):
     executor: Literal["ray", "local"] = "ray"
     address: str | None = None
     device: Literal["auto", "gpu", "cpu"] = "auto"
-    accelerator: str | None = None
+    accelerator: str | Axis[str] | None = None
     gpu_memory_gib: Positive | None = None
     gpus_per_node: Count = 8
     cpus_per_worker: Count | None = None
@@ -141,6 +165,10 @@ class Cluster(Section):
     trial_timeout_s: Positive = 600
     max_restarts: Annotated[int, Field(strict=True, ge=0, le=100)] = 3
     show_logs: bool = False
+
+    @property
+    def accelerators(self) -> tuple[str, ...]:
+        return (self.accelerator,) if isinstance(self.accelerator, str) else self.accelerator or ()
 
     @model_validator(mode="after")
     def _address_is_rays(self) -> Self:

@@ -53,6 +53,8 @@ def _is_secret_name(name: str) -> bool:
 def _section(place: Place) -> str | None:
     """Which of a model's keys the place is under, if that is sent to workers."""
     match place:
+        case ("model", _, "variants", _, section, *_) if section in _SENT_TO_WORKERS:
+            return section
         case ("model", _, section, *_) if section in _SENT_TO_WORKERS:
             return section
     return None

@@ -1,5 +1,6 @@
 """Turn pydantic's findings into a few lines that name each key and its mistake."""
 
+import re
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from helmeff_ray.config.schema import Config, Model
 from helmeff_ray.errors import InputError, suggest
 
 _MOST_LINES = 6
+_VARIANT = re.compile(r"\.variants\.[^.]+")
 
 
 def validate(tree: dict[str, Any]) -> Config:
@@ -28,6 +30,8 @@ def validate(tree: dict[str, Any]) -> Config:
         return Config.model_validate(tree)
     except ValidationError as error:
         lines = list(dict.fromkeys(_line(detail) for detail in error.errors()))
+        # A mistake in an entry is in each of its variants too.
+        lines = [line for line in lines if ".variants." not in line or _VARIANT.sub("", line) not in lines]
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES:] = [f"…and {len(lines) - _MOST_LINES} more."]
         raise InputError("\n".join(lines)) from error
@@ -56,12 +60,12 @@ def _keys_under(path: list[str]) -> list[str]:
         annotation = section.model_fields[part].annotation
         if typing.get_origin(annotation) is dict:
             next(parts)  # the entry's own name
-        section = next(_sections_in(annotation))
-    return list(section.model_fields)
+        section = next(sections_in(annotation))
+    return [*section.model_fields, *(["like"] if section is Model else [])]
 
 
-def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):
-        yield from _sections_in(argument)
+        yield from sections_in(argument)

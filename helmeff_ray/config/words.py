@@ -16,7 +16,7 @@ from helmeff_ray.errors import InputError
 # Their values are text as typed: a path may hold a comma, and 007 is not 7.
 _TEXT_KEYS = re.compile(
     r"run_dir|cluster\.address|slurm\.(account|partition|qos|constraint|time|python|image)"
-    r"|model\.[^.]+\.(id|tokenizer|url|source|target|helm_name|headers\.[^.]+)"
+    r"|model\.[^.]+\.(variants\.[^.]+\.)?(id|tokenizer|url|source|target|helm_name|headers\.[^.]+)"
 )
 _QUOTED = re.compile(r"""(['"]).*\1""", re.DOTALL)
 
@@ -27,6 +27,10 @@ class Words:
     values: dict[str, Any] = field(default_factory=dict)
     removals: list[str] = field(default_factory=list)
     run_specs: list[str] = field(default_factory=list)
+
+
+def is_text_key(key: str) -> bool:
+    return _TEXT_KEYS.fullmatch(key) is not None
 
 
 def split_words(words: Iterable[str], groups: Collection[str]) -> Words:
@@ -44,14 +48,14 @@ def split_words(words: Iterable[str], groups: Collection[str]) -> Words:
             if not all(names) or (len(names) > 1 and key != "model"):
                 raise InputError(f"{word}: name {'a model or a list of them' if key == 'model' else f'one {key}'}.")
             split.choices[key] = names
-        elif _TEXT_KEYS.fullmatch(key) and text != "null" and not _QUOTED.fullmatch(text):
+        elif is_text_key(key) and text != "null" and not _QUOTED.fullmatch(text):
             split.values[key] = text
         else:
-            split.values[key] = _parse_value(key, text)
+            split.values[key] = parse_value(key, text)
     return split
 
 
-def _parse_value(key: str, text: str) -> Any:
+def parse_value(key: str, text: str) -> Any:
     """Hydra's grammar, with a,b and range(a,b) read as lists, and what it cannot lex as plain text."""
     try:
         (override,) = OverridesParser.create().parse_overrides([f"key={text}"])
@@ -63,5 +67,5 @@ def _parse_value(key: str, text: str) -> Any:
         if not text.startswith(("[", "{")) or re.fullmatch(r"\[[\da-fA-F:]+\]:\d+", text):
             return text
         if re.fullmatch(r"\[[^][{}]*\]", text):
-            return [_parse_value(key, item.strip()) for item in text[1:-1].split(",")]
+            return [parse_value(key, item.strip()) for item in text[1:-1].split(",")]
         raise InputError(f"Cannot read the value of {key}: {text}. Check its brackets and quotes.") from error

@@ -8,6 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from helmeff_ray.config.prices import Training
+from helmeff_ray.store.manifest import TargetRecord
+from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
 
 # The shipped model entries, by name.
@@ -23,6 +25,7 @@ class Imported:
     # Any of the columns of a trial. The rest are filled in when it is stored.
     trials: pa.Table | None = None
     architecture: Architecture | None = None
+    anatomy: Anatomy | None = None
     tp: int | None = None
     pp: int | None = None
     dtype: str | None = None
@@ -31,6 +34,8 @@ class Imported:
     # A cost model in HELM's format, where there are no trials.
     helm_model: dict[str, Any] | None = None
     training: Training | None = None
+    # What a run of ours knew of it, for a table that was exported.
+    record: TargetRecord | None = None
     # From the user's flags. Its times are multiplied by `scale` when it is stored.
     scale: float = 1
     gpus: int | None = None

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.imported import Catalog, Imported, Importer, ImportOptions
 from helmeff_ray.interop.registry import sources_in
+from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
 
 T = TypeVar("T")
@@ -68,7 +69,7 @@ def apply_flags(
     device: str | None,
     scale: float | Mapping[str, float] | None,
     gpus: int | Mapping[str, int] | None,
-    architectures: Mapping[str, Architecture],
+    architectures: Mapping[str, tuple[Architecture, Anatomy]],
     catalog: Callable[[], Catalog],
 ) -> None:
     """And then each format's own rules, which depend on them."""
@@ -80,8 +81,8 @@ def apply_flags(
             raise InputError(f"--scale is for trials, and {source} holds cost models.")
         target.kind = kind or target.kind
         target.device = device or target.device
-        target.architecture = architectures.get(target.name, target.architecture)
+        target.architecture, target.anatomy = architectures.get(target.name, (target.architecture, None))
         target.scale = scales.get(target.name, 1)
-        target.gpus = gpu_counts.get(target.name)
+        target.gpus = gpu_counts.get(target.name, target.gpus)
         if importer.complete:
             importer.complete(target, source, catalog)

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from helmeff_ray.sweep.cells import SERVED_ALONE
 from helmeff_ray.sweep.gpus import datasheet
 from helmeff_ray.sweep.measurement import Status
 
-_TIMES = ("runtime_s", "first_token_s", "runtime_std_s")
+_TIMES = ("runtime_s", "first_token_s", "runtime_std_s", "first_visible_token_s", "device_s")
 _SET_UP = ("model", "kind", "backend", "tp", "pp", "dtype")
 _DEFAULTS = {"batch_size": 1, "completions": 1, "concurrency": SERVED_ALONE, "status": Status.OK.value, "warmup": False}
 
@@ -28,6 +29,8 @@ def as_record(target: Imported, source: Path) -> TargetRecord:
         "scale": target.scale,
     }
     trials = 0 if target.trials is None else len(target.trials)
+    if target.record:
+        return _as_it_was(target, target.record, settings, trials)
     return TargetRecord(
         settings=settings,
         state="done",
@@ -36,8 +39,26 @@ def as_record(target: Imported, source: Path) -> TargetRecord:
         helm_name=target.helm_name,
         helm_model=target.helm_model,
         training=target.training,
+        anatomy=target.anatomy,
         trials_done=trials,
         trials_planned=trials,
+    )
+
+
+def _as_it_was(target: Imported, stored: TargetRecord, settings: dict[str, Any], trials: int) -> TargetRecord:
+    """But for what the flags, or cells that were edited, say."""
+    found = {"device": target.device, "dtype": target.dtype, "gpus": target.gpus}
+    changed = {"kind": target.kind} | ({"architecture": settings["architecture"]} if target.architecture else {})
+    if target.scale != 1:
+        changed["scale"] = stored.settings.get("scale", 1) * target.scale
+    return stored.model_copy(
+        update={
+            "settings": stored.settings | changed,
+            "environment": (stored.environment or {}) | {key: value for key, value in found.items() if value},
+            "anatomy": target.anatomy or stored.anatomy,
+            "caveat": _caveat(target),
+            "trials_done": min(trials, stored.trials_done),
+        }
     )
 
 
@@ -68,7 +89,8 @@ def as_trials(target: Imported) -> pa.Table:
     }
     for name in _TIMES:
         columns[name] = pc.multiply(columns[name], float(target.scale))
-    columns["chunk_times_s"] = _scaled_lists(columns["chunk_times_s"].combine_chunks(), target.scale)
+    for name in ("chunk_times_s", "token_times_s"):
+        columns[name] = _scaled_lists(columns[name].combine_chunks(), target.scale)
 
     constants = {name: getattr(target, name) for name in (*_SET_UP, "device")}
     for name, value in (constants | {"target": target.name, "caveat": _caveat(target)}).items():

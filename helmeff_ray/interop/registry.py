@@ -13,12 +13,13 @@ IMPORTERS = [
     helm.SYNTHETIC_RUNS,
     helm.RUNTIME_FILE,
     megatron_log.IMPORTER,
+    trial_table.OF_A_RUN,
     trial_table.IMPORTER,
 ]
 
 _HEAD_BYTES = 8192
-# It lies beside HELM's runtime files, and holds no runtime.
-_NOT_MEASUREMENTS = ("training_efficiency.json",)
+# They lie beside HELM's runtime files and beside an exported table, and hold no trials.
+_NOT_MEASUREMENTS = ("training_efficiency.json", "cost_models.csv")
 
 
 def sources_in(path: Path) -> Iterator[tuple[Path, Importer]]:
@@ -45,8 +46,6 @@ def _head(path: Path) -> bytes:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    if (folder / "manifest.json").exists():
-        raise InputError(f"{folder} is a run folder already.")
     suffixes = {suffix for importer in IMPORTERS for suffix in importer.suffixes}
     files = [
         file

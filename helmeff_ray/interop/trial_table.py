@@ -1,7 +1,7 @@
 """Any table of timed requests."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.analysis.columns import split_by
+from helmeff_ray.interop import run_table
 from helmeff_ray.interop.columns import BATCH_SIZE, OUTPUT_TOKENS, PROMPT_TOKENS, Column, plain
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
 from helmeff_ray.interop.tabular.reader import Mask, RequestTable, read_table
@@ -40,6 +41,7 @@ _COLUMNS = (
     Column("warmup", bool, ("is_warmup", "warmup_run", "warmup_request")),
     Column("tp", int, ("tp_size", "tensor_parallel", "tensor_parallel_size"), least=1),
     Column("pp", int, ("pp_size", "pipeline_parallel", "pipeline_parallel_size"), least=1),
+    Column("gpus", int, ("num_gpus", "n_gpus", "gpu_count")),
     Column("model", str, ("model_name", "model_id", "llm")),
     Column("device", str, ("device_name", "gpu_name", "gpu_type", "gpu_model", "accelerator", "hardware", "gpu")),
     Column("dtype", str, ("torch_dtype",)),
@@ -50,17 +52,24 @@ _COLUMNS = (
     *(Column(name, str, may_be_nested=False) for name in ("target", "kind", "caveat")),
 )
 # Rows that differ in one of these are not measurements of the same thing.
-_SET_UP = ("model", "provider", "backend", "quantization", "tp", "pp", "dtype", "device", "kind")
+_SET_UP = ("model", "provider", "backend", "quantization", "tp", "pp", "gpus", "dtype", "device", "kind")
 # Those of them that a target records.
-_RECORDED = ("tp", "pp", "dtype", "device", "kind")
+_RECORDED = ("tp", "pp", "gpus", "dtype", "device", "kind")
 _KINDS = {"idealized": "idealized", "idealised": "idealized", "denoised": "denoised"}
 # A blank in one of these means 1.
 _SIZES = ("batch_size", "completions", "concurrency")
 _SMALL_UNIT = re.compile(r"([^a-zA-Z](ms|us|ns|msecs?)|[a-z]Ms|(?i:millis|milliseconds|microseconds))\W*$")
 
 
-def read_trial_table(path: Path, options: ImportOptions) -> list[Imported]:
-    table = read_table(path, _COLUMNS, options.columns)
+def read_run_table(path: Path, options: ImportOptions) -> list[Imported]:
+    targets = read_trial_table(path, options, run_table.OWN_COLUMNS)
+    for target in targets:
+        run_table.restore(target)
+    return targets
+
+
+def read_trial_table(path: Path, options: ImportOptions, more_columns: Sequence[Column] = ()) -> list[Imported]:
+    table = read_table(path, (*_COLUMNS, *more_columns), options.columns)
     failed = table.failures.failed
     table.refuse_faults(except_in=failed)
     _refuse_late_first_tokens(table)
@@ -148,12 +157,12 @@ def _by_set_up(name: str, rows: pa.Table) -> Iterator[Imported]:
 def _label(key: str, value: object) -> str:
     if value is None:
         return f"no-{key}"
-    return f"{key}{value}" if key in ("tp", "pp") else str(value)
+    return f"{key}{value}" if key in ("tp", "pp", "gpus") else str(value)
 
 
 def _notes(table: RequestTable) -> Iterator[str]:
     failures = table.failures
-    if not table.is_from_a_run:
+    if not (table.is_from_a_run or "trial_id" in table.headings):
         yield from failures.doubts()
         if failures.evidence:
             yield f"rows count as failed where {'; or '.join(failures.evidence)}"
@@ -168,6 +177,7 @@ def _notes(table: RequestTable) -> Iterator[str]:
     yield from table.ignored_notes()
 
 
+OF_A_RUN = Importer(recognizes=lambda _, head: run_table.is_run_table(head), read=read_run_table)
 IMPORTER = Importer(
     # It takes whatever no other importer knows, and says what the file lacks.
     recognizes=lambda path, _: not path.is_dir(),

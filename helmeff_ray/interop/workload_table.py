@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from helmeff_ray.analysis.prices.workload import Workload
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import BATCH_SIZE, MOST_TOKENS, OUTPUT_TOKENS, PROMPT_TOKENS, Column
+from helmeff_ray.interop.tabular.in_memory import InMemory
 from helmeff_ray.interop.tabular.reader import Mask, RequestTable, read_table
 
 # What an int32 holds, rounded down.
@@ -34,7 +35,7 @@ _COLUMNS = (
 )  # fmt: skip
 
 
-def read_workload(path: Path, chosen: Mapping[str, str], batch_size: int = 1) -> tuple[Workload, list[str]]:
+def read_workload(path: Path | InMemory, chosen: Mapping[str, str], batch_size: int = 1) -> tuple[Workload, list[str]]:
     """The requests, and notes for the user. `batch_size` is for rows that state none."""
     rows, notes = _read_rows(path, chosen, batch_size)
     pa.default_memory_pool().release_unused()
@@ -47,7 +48,7 @@ def read_workload(path: Path, chosen: Mapping[str, str], batch_size: int = 1) ->
     return workload, notes
 
 
-def _read_rows(path: Path, chosen: Mapping[str, str], batch_size: int) -> tuple[pa.Table, list[str]]:
+def _read_rows(path: Path | InMemory, chosen: Mapping[str, str], batch_size: int) -> tuple[pa.Table, list[str]]:
     table = read_table(path, _COLUMNS, chosen)
     failed = table.failures.failed
     idle = _idle(table) & ~failed
@@ -62,7 +63,7 @@ def _read_rows(path: Path, chosen: Mapping[str, str], batch_size: int) -> tuple[
         notes.append(f"{_share(idle)} skipped as failed or idle, with no tokens or a count of 0")
     if skipped.all():
         advice = " To pass over a column, give it no heading, as in --column status=" if failed.any() else ""
-        raise InputError(f"{path} has no request to price: {'; '.join(notes)}.{advice}")
+        raise InputError(f"{table.path} has no request to price: {'; '.join(notes)}.{advice}")
     rows = table.values.filter(~skipped) if skipped.any() else table.values
     if unanswered := pc.sum(pc.equal(rows["output_tokens"], _ZERO)).as_py():
         notes.append(

@@ -19,6 +19,7 @@ from helmeff_ray.sweep.target import Target
 
 _LOGICAL_GPUS = "logical GPUs: no NVIDIA device was found, so it ran on CPUs that other targets may have shared"
 _RANDOM_ROUTING = "random weights: routing among the experts, and so the time, may differ from the real model's"
+_RANDOM_DRAFTS = "random weights: how many drafted tokens are accepted, and so the time, is not the real model's"
 _RAN_EAGERLY = "ran eagerly, as it could not be replayed as CUDA graphs, so its times depend on the host's CPU"
 
 
@@ -66,13 +67,16 @@ class Recorder:
         self.record.warn(*placement.warnings)
 
     def _caveats(self, loaded: Loaded, placement: Placement) -> Iterator[str]:
-        shape = self.target.architecture
+        experts = max((part.experts for part in (self.target.architecture, self.target.anatomy) if part), default=1)
         if loaded.engine.caveat:
             yield loaded.engine.caveat
         if placement.logical_gpu:
             yield _LOGICAL_GPUS
-        if shape is not None and shape.experts > 1 and self.target.weights == "random":
-            yield _RANDOM_ROUTING
+        if self.target.weights == "random":
+            if experts > 1:
+                yield _RANDOM_ROUTING
+            if self.target.engine_spec.speculates(self.target):
+                yield _RANDOM_DRAFTS
         if self.record.graph_failure:
             yield _RAN_EAGERLY
 

@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from helmeff_ray.config.prices import TokenPrice, Training
+from helmeff_ray.config.prices import Price, TokenPrice, Training
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.files import read_json, write_atomically
+from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.target import Target
 
 FORMAT_VERSION = 1
@@ -68,6 +69,7 @@ class TargetRecord(Record):
     graph_failure: str | None = None
     price: TokenPrice | None = None
     training: Training | None = None
+    anatomy: Anatomy | None = None
     helm_name: str | None = None
     # An imported cost model in HELM's format, for a target that has no trials.
     helm_model: dict[str, Any] | None = None
@@ -93,7 +95,8 @@ class TargetRecord(Record):
     @property
     def quantized(self) -> bool:
         options = self.settings.get("engine") or {}
-        return bool(self.engine_settings.get("quantization") or options.get("quantization_config"))
+        by_its_config = self.anatomy is not None and self.anatomy.quantized_parameters > 0
+        return bool(self.engine_settings.get("quantization") or options.get("quantization_config") or by_its_config)
 
     def note_skipped(self, target: Target) -> None:
         self.skipped_cells |= {reason: list(map(str, cells)) for reason, cells in target.skipped.items()}
@@ -113,6 +116,14 @@ class Start(Record):
     versions: dict[str, str] = {}
 
 
+class Origin(Record):
+    """A run that was merged into this one. The other keys are those of its own manifest."""
+
+    folder: str
+    # What each of its targets is called here.
+    names: dict[str, str]
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     created: str = Field(default_factory=now)
@@ -123,6 +134,9 @@ class Manifest(Record):
     targets: dict[str, TargetRecord] = {}
     # False in a run that began when every loop was eager. Targets that it has not reached yet run so too.
     graphs_by_default: bool = False
+    merged: list[Origin] = []
+    # What the configs of those runs said of prices.
+    prices: dict[str, Price] = {}
 
     def as_bytes(self) -> bytes:
         return self.model_dump_json(indent=1).encode() + b"\n"

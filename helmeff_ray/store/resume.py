@@ -34,8 +34,7 @@ def as_begun(targets: list[Target], manifest: Manifest, measured: Collection[str
 
 
 def check_targets(manifest: Manifest, targets: list[Target], measured: Collection[str]) -> None:
-    """`measured` names the targets that have a good row. The others may be corrected freely."""
-    models = {record.settings["model"] for name, record in manifest.targets.items() if name not in measured}
+    """`measured` names the targets that have a good row. The others may be corrected, and new ones added."""
     for target in targets:
         if target.name in measured:
             stored, settings = SetUp.of(manifest.targets[target.name]), target.settings()
@@ -45,11 +44,6 @@ def check_targets(manifest: Manifest, targets: list[Target], measured: Collectio
             if target.error is not None:
                 settings["architecture"] = stored.asked["architecture"]
             require_same(target.name, stored, SetUp(settings))
-        elif measured and target.model not in models:
-            raise InputError(
-                f"Cannot resume: this run measured {', '.join(sorted(measured))}, and {target.name} is another "
-                "model or engine. Use another run_dir for it."
-            )
 
 
 def enrol(manifest: Manifest, targets: list[Target], measured: Collection[str]) -> None:
@@ -64,6 +58,7 @@ def enrol(manifest: Manifest, targets: list[Target], measured: Collection[str]) 
         )
         record.state, record.error = "waiting", None
         record.helm_name, record.training = target.helm_name, target.training
+        record.anatomy = target.anatomy or record.anatomy
         record.price = target.endpoint.price if target.endpoint else None
         record.skipped_cells = {}
         record.note_skipped(target)

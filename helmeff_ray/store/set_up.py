@@ -57,7 +57,10 @@ class SetUp:
     def differences(self, later: "SetUp") -> list[str]:
         """If either has not loaded yet, only what was asked for can be compared."""
         loaded = bool(self.found and later.found)
-        return differences(self._facts(loaded), later._facts(loaded))
+        ours, theirs = self._facts(loaded), later._facts(loaded)
+        if not ours["architecture"]:  # An earlier release could not read a sparse config.
+            theirs["architecture"] = {}
+        return differences(ours, theirs)
 
     def takes_as_long_as(self, other: "SetUp") -> bool:
         ours, theirs = self._facts(loaded=True), other._facts(loaded=True)

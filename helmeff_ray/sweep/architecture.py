@@ -51,7 +51,7 @@ class Architecture:
 
 
 def _field(config: Mapping[str, Any], *names: str) -> int | None:
-    values = (config.get("text_config", config).get(name) for name in names)
+    values = ((config.get("text_config") or config).get(name) for name in names)
     return next((value for value in values if type(value) is int and value > 0), None)
 
 

@@ -1,4 +1,4 @@
-"""The shipped model entries that state their architecture."""
+"""The shipped model entries."""
 
 from typing import Any
 
@@ -7,10 +7,16 @@ import yaml
 from helmeff_ray.resources import shipped
 
 
-def catalog() -> dict[str, dict[str, Any]]:
+def open_models() -> dict[str, dict[str, Any]]:
+    """Those that an engine loads."""
     entries = {}
     for file in sorted((shipped("conf") / "model").glob("*.yaml")):
         for name, entry in yaml.safe_load(file.read_text()).items():
-            if isinstance(entry, dict) and "architecture" in entry:
+            if isinstance(entry, dict) and "provider" not in entry:
                 entries[name] = entry
     return entries
+
+
+def catalog() -> dict[str, dict[str, Any]]:
+    """Those that state their architecture."""
+    return {name: entry for name, entry in open_models().items() if "architecture" in entry}

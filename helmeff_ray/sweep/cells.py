@@ -28,6 +28,10 @@ class Cell(NamedTuple):
         return self.prompt_tokens + self.output_tokens
 
     @property
+    def batch_tokens(self) -> int:
+        return self.sequences * self.tokens
+
+    @property
     def served_alone(self) -> bool:
         """No other request of ours competes with it. Only such trials enter a fit."""
         return self.concurrency == SERVED_ALONE

@@ -2,6 +2,7 @@
 
 import ipaddress
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -36,6 +37,7 @@ class Endpoint:
     timeout_s: float
     optional: bool
     price: TokenPrice | None
+    retired: date | None = None
 
     @property
     def host(self) -> str:
@@ -86,6 +88,7 @@ def endpoint_of(model: Model, dialect: DialectSpec) -> Endpoint:
         timeout_s=model.timeout_s,
         optional=model.optional,
         price=model.price,
+        retired=model.retired,
     )
 
 

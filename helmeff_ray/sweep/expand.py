@@ -1,14 +1,15 @@
 """A config's model entries become targets, each with the cells that it can run."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from helmeff_ray.config.schema import MAX_TRIALS, Config, Model
 from helmeff_ray.errors import InputError
 from helmeff_ray.registry import dialects, spec_of
 from helmeff_ray.specs import DialectSpec, EngineSpec, ReplaySpec
+from helmeff_ray.sweep.anatomy import Anatomy, Unsizable
 from helmeff_ray.sweep.architecture import context_limit, read_architecture
 from helmeff_ray.sweep.cells import Cell, Fate, grid_cells
 from helmeff_ray.sweep.endpoint import endpoint_of, served_as
@@ -17,33 +18,75 @@ from helmeff_ray.sweep.support import check_support
 from helmeff_ray.sweep.target import Target
 
 MAX_TARGETS = 1000
+_PAST_THE_CAP = "more sequences × tokens than grid.max_batch_tokens"
 
 
-def expand(
-    config: Config, config_of: Callable[[str], dict[str, Any]], recordings: Mapping[str, Recording]
-) -> list[Target]:
-    """`config_of` gives a model id's config.json, and raises OSError where it cannot be had."""
-    count = sum(len(m.backend) * len(m.tp) * len(m.pp) * len(m.dtype) for m in config.model.values())
-    trials = count * config.grid.size * (config.sampling.repeats + config.sampling.warmups)
-    if count > MAX_TARGETS:
-        raise InputError(f"This sweep has {count:,} targets, and the limit is {MAX_TARGETS:,}.")
-    if trials > MAX_TRIALS:
-        raise InputError(f"This sweep has {trials:,} trials, and the limit is {MAX_TRIALS:,}.")
-    cells, targets = grid_cells(config.grid), []
+class Entry(NamedTuple):
+    """A model entry, or one variant of it."""
+
+    model_name: str
+    variant: str | None
+    keys: Model
+
+    @property
+    def name(self) -> str:
+        return f"{self.model_name}/{self.variant}" if self.variant else self.model_name
+
+
+class Sources(NamedTuple):
+    """What expanding needs from outside the config."""
+
+    # A model id's config.json. Raises OSError where it cannot be had.
+    config_of: Callable[[str], dict[str, Any]]
+    # Raises Unsizable.
+    anatomy_of: Callable[[dict[str, Any]], Anatomy]
+    # By the name of an entry.
+    recordings: Mapping[str, Recording]
+
+
+def entries_of(config: Config) -> list[Entry]:
+    entries = []
     for name, model in config.model.items():
-        _check_entry(name, model, config)
-        for target in _variants(_describe(name, model, config_of), model):
+        entries += [Entry(name, *variant) for variant in model.variants.items()] or [Entry(name, None, model)]
+    return entries
+
+
+def expand(config: Config, entries: Sequence[Entry], sources: Sources) -> list[Target]:
+    _require_bounded(config, entries)
+    cells, targets = grid_cells(config.grid), []
+    for entry in entries:
+        _check_entry(entry.model_name, entry.keys, config)
+        for target in _along_axes(_describe(entry, sources), entry.keys):
             if isinstance(target.spec, DialectSpec):
-                target = replace(target, endpoint=endpoint_of(model, target.spec))
+                target = replace(target, endpoint=endpoint_of(entry.keys, target.spec))
             elif isinstance(target.spec, ReplaySpec):
-                target = replace(target, recording=recordings[name])
+                target = replace(target, recording=sources.recordings[entry.name])
             elif target.loads_model:
                 target = replace(target, engine=config.engine.model_dump(exclude_none=True) | target.engine)
             check_support(target)
-            targets.append(
-                _with_cells(target, grid_cells(config.grid, target.recording.cells) if target.recording else cells)
-            )
+            own_cells = grid_cells(config.grid, target.recording.cells) if target.recording else cells
+            target = _with_cells(target, own_cells, config.grid.max_batch_tokens)
+            targets += _on_each_type(target, config.cluster.accelerators)
     return targets
+
+
+def _require_bounded(config: Config, entries: Sequence[Entry]) -> None:
+    count = sum(len(keys.backend) * len(keys.tp) * len(keys.pp) * len(keys.dtype) for _, _, keys in entries)
+    count *= len(config.cluster.accelerators) or 1
+    trials = count * config.grid.size * (config.sampling.repeats + config.sampling.warmups)
+    if count > MAX_TARGETS:
+        raise InputError(f"This sweep has {count:,} targets, and the limit is {MAX_TARGETS:,}. Split it into several.")
+    if trials > MAX_TRIALS:
+        raise InputError(f"This sweep has {trials:,} trials, and the limit is {MAX_TRIALS:,}. Lower sampling.repeats.")
+
+
+def _on_each_type(target: Target, accelerators: Sequence[str]) -> list[Target]:
+    if not target.runs_engine or not accelerators:
+        return [target]
+    return [
+        replace(target, accelerator=kind, name=f"{target.name}/{kind}" if len(accelerators) > 1 else target.name)
+        for kind in accelerators
+    ]
 
 
 def has_backend(model: Model, kind: type) -> bool:
@@ -72,15 +115,16 @@ def _check_entry(name: str, model: Model, config: Config) -> None:
         raise InputError(f"Only a replay may leave an axis of the grid null, and {name} is not one.")
 
 
-def _describe(name: str, model: Model, config_of: Callable[[str], dict[str, Any]]) -> Target:
-    """What every variant of one entry shares."""
+def _describe(entry: Entry, sources: Sources) -> Target:
+    """What every target of one entry shares."""
+    name, model = entry.model_name, entry.keys
     if model.weights == "pretrained" and model.id is None:
         raise InputError(f"model.{name}.weights=pretrained needs an `id` to load them from.")
     inline = model.architecture is not None and model.weights != "pretrained"
     fields, error = model.architecture or {}, None
     if model.id is not None and not inline and has_backend(model, EngineSpec):
         try:
-            fields = config_of(model.id)
+            fields = sources.config_of(model.id)
         except OSError as unavailable:
             error = str(unavailable)
     architecture = read_architecture(fields)
@@ -89,10 +133,10 @@ def _describe(name: str, model: Model, config_of: Callable[[str], dict[str, Any]
             f"model.{name}.architecture takes the fields of a Hugging Face config.json, and needs at least model_type "
             "and positive num_hidden_layers, hidden_size, num_attention_heads and vocab_size."
         )
-    limits = [context_limit(fields), model.context_tokens]
-    return Target(
-        name=name,
+    target = Target(
+        name=entry.name,
         model=name,
+        variant=entry.variant,
         backend="",
         id=model.id,
         spread_stages=model.spread_stages,
@@ -101,19 +145,36 @@ def _describe(name: str, model: Model, config_of: Callable[[str], dict[str, Any]
         model_config=fields,
         inline_config=inline,
         architecture=architecture,
-        context_tokens=min(filter(None, limits), default=None),
+        context_tokens=context_limit(fields),
         error=error,
         helm_name=model.helm_name,
         training=model.training,
     )
+    if fields and has_backend(model, EngineSpec):
+        target = _sized(target, sources)
+    return replace(
+        target, context_tokens=min(filter(None, [target.context_tokens, model.context_tokens]), default=None)
+    )
 
 
-def _variants(shared: Target, model: Model) -> list[Target]:
-    """A lone variant goes by its model's name; several add the values in which they differ."""
-    variants = []
+def _sized(target: Target, sources: Sources) -> Target:
+    """The family's defaults fill the gaps of a sparse config."""
+    try:
+        anatomy = sources.anatomy_of(target.sizing_fields)
+    except Unsizable as error:
+        return replace(target, unsized=str(error))
+    if target.architecture:
+        return replace(target, anatomy=anatomy)
+    context_tokens = target.context_tokens or anatomy.context_tokens
+    return replace(target, anatomy=anatomy, architecture=anatomy.shape, context_tokens=context_tokens)
+
+
+def _along_axes(shared: Target, model: Model) -> list[Target]:
+    """A lone target goes by its entry's name; several add the values in which they differ."""
+    targets = []
     for backend, tp, pp, dtype in itertools.product(model.backend, model.tp, model.pp, model.dtype):
         parts = [(model.backend, backend), (model.tp, f"tp{tp}"), (model.pp, f"pp{pp}"), (model.dtype, dtype)]
-        variants.append(
+        targets.append(
             replace(
                 shared,
                 name="/".join([shared.name, *(label for axis, label in parts if len(axis) > 1)]),
@@ -126,7 +187,7 @@ def _variants(shared: Target, model: Model) -> list[Target]:
                 context_tokens=_context_tokens(shared, backend),
             )
         )
-    return variants
+    return targets
 
 
 def _weights(shared: Target, model: Model, backend: str) -> str:
@@ -152,11 +213,25 @@ def _positions_needed(target: Target, cell: Cell) -> int:
     return cell.tokens if holds_last_token else cell.tokens - 1
 
 
-def _fate(target: Target, cell: Cell) -> Fate:
+def _context_advice(target: Target) -> str:
+    """Which key holds the limit, and so can raise it."""
+    spec, entry = target.spec, f"model.{target.model}"
+    if isinstance(spec, EngineSpec) and target.engine.get(spec.context_option) == target.context_tokens:
+        return f"{entry}.engine.{spec.context_option} sets it"
+    models_own = context_limit(target.model_config) or (target.anatomy and target.anatomy.context_tokens)
+    if models_own != target.context_tokens:
+        return f"{entry}.context_tokens sets it"
+    where = f"{entry}.architecture" if target.inline_config else "its config.json"
+    return f"max_position_embeddings in {where} sets it, and context_tokens can only lower it"
+
+
+def _fate(target: Target, cell: Cell, max_batch_tokens: int | None) -> Fate:
+    if max_batch_tokens and cell.batch_tokens > max_batch_tokens:
+        return Fate(None, _PAST_THE_CAP)
     if target.recording:
         return Fate(cell) if cell in target.recording.cells else Fate(None, "not recorded")
     if target.context_tokens and _positions_needed(target, cell) > target.context_tokens:
-        return Fate(None, f"past the context of {target.context_tokens} tokens")
+        return Fate(None, f"past the context of {target.context_tokens} tokens; {_context_advice(target)}")
     if target.endpoint and isinstance(target.spec, DialectSpec):
         return served_as(cell, target.spec, target.endpoint)
     if not cell.served_alone:
@@ -169,12 +244,14 @@ def with_least_output(target: Target, least: int) -> Target:
     """For an endpoint that has turned out to take no output cap below this."""
     assert target.endpoint is not None
     raised = replace(target, endpoint=replace(target.endpoint, min_output_tokens=least))
-    grid = {*target.cells, *itertools.chain(*target.skipped.values())}
-    return _with_cells(raised, sorted(grid))
+    capped = {_PAST_THE_CAP: cells} if (cells := target.skipped.get(_PAST_THE_CAP)) else {}
+    grid = {*target.cells, *itertools.chain(*target.skipped.values())} - set(cells or ())
+    raised = _with_cells(raised, sorted(grid), max_batch_tokens=None)
+    return replace(raised, skipped=raised.skipped | capped)
 
 
-def _with_cells(target: Target, cells: list[Cell]) -> Target:
-    fates = {cell: _fate(target, cell) for cell in cells}
+def _with_cells(target: Target, cells: list[Cell], max_batch_tokens: int | None) -> Target:
+    fates = {cell: _fate(target, cell, max_batch_tokens) for cell in cells}
     kept = {fate.measured_as for fate in fates.values() if fate.measured_as}
     adapted = {fate.reason for fate in fates.values() if fate.measured_as and fate.reason}
     skipped: dict[str, list[Cell]] = {}
@@ -188,6 +265,6 @@ def _with_cells(target: Target, cells: list[Cell]) -> Target:
     if target.context_tokens and shortest > target.context_tokens:
         error = (
             f"no cell fits its context of {target.context_tokens} tokens; the shortest needs {shortest}. "
-            "Lower grid.prompt_tokens or grid.output_tokens."
+            f"Lower grid.prompt_tokens or grid.output_tokens, or raise the limit: {_context_advice(target)}."
         )
     return replace(target, skipped=skipped, error=error)

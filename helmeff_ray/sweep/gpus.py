@@ -16,6 +16,7 @@ class Gpu:
     teraflops_float32: float
     # How many slices MIG can cut it into.
     mig_units: int = 0
+    speed_is_assumed: bool = False
 
     @property
     def bandwidth(self) -> float:
@@ -62,7 +63,7 @@ GPUS = (
     Gpu("RTX-PRO-6000", 95, 1597, 468, 120, mig_units=4),
 )
 # Made for one site, with no datasheet: the rates are the 40 GB card's.
-_A100_64GB = Gpu("A100 64GB (speed assumed)", 64, 1555, 312, 19.5)
+_A100_64GB = Gpu("A100 64GB (speed assumed)", 64, 1555, 312, 19.5, speed_is_assumed=True)
 # Slower cards, which would otherwise pass for one of those.
 _NAMESAKES = ("H800 PCIe", "H800 NVL", "RTX Laptop", "RTX D", "RTX Max-Q")
 # NVML names a GH200 after the memory of its CPU.
@@ -139,5 +140,5 @@ def _slice_of_any_card(profile: Profile) -> Gpu | None:
     """Its memory is certain, but not its speed. That is the oldest such card's, and the name says so."""
     for family in dict.fromkeys(gpu.name.split()[0] for gpu in GPUS):
         if found := _slice_of(_cards(read_name(family)), profile):
-            return replace(found, name=f"{profile} (if cut from {family})")
+            return replace(found, name=f"{profile} (if cut from {family})", speed_is_assumed=True)
     return None

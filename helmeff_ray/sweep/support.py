@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from helmeff_ray.errors import InputError
 from helmeff_ray.registry import engines
 from helmeff_ray.specs import EngineSpec
+from helmeff_ray.sweep.memory import sizing_problem
 from helmeff_ray.sweep.target import Target
 
 # Passing one of these through `engine` would make the rows describe something that did not run.
@@ -39,8 +40,8 @@ def _problems(target: Target) -> Iterator[str]:
         yield f"engine.{option} is not passed through; use model.{target.model}.{_SET_ELSEWHERE[option]}"
     if isinstance(target.spec, EngineSpec):
         yield from _engine_problems(target, target.spec)
-    if target.auto_layout and target.architecture is None and target.error is None:
-        yield "tp=auto needs dimensions that this model's config does not give; set tp to a number"
+    if target.auto_layout and target.runs_engine and target.error is None and (problem := sizing_problem(target)):
+        yield f"{problem}. In place of auto, set model.{target.model}.tp to a number"
 
 
 def _engine_problems(target: Target, spec: EngineSpec) -> Iterator[str]:

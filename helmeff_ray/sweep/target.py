@@ -1,4 +1,4 @@
-"""One thing that is measured: a model on a backend, in one layout and dtype."""
+"""One thing that is measured: a model on a backend, in one layout, dtype and variant, on one type of GPU."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from helmeff_ray.config.prices import Training
 from helmeff_ray.registry import spec_of
 from helmeff_ray.specs import EngineSpec, Spec
+from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.endpoint import Endpoint
@@ -31,6 +32,9 @@ class Target:
     model_config: dict[str, Any] = field(default_factory=dict)
     inline_config: bool = False
     architecture: Architecture | None = None
+    # As transformers builds it, or why it cannot.
+    anatomy: Anatomy | None = None
+    unsized: str | None = None
     context_tokens: int | None = None
     cells: tuple[Cell, ...] = ()
     # Cells that are left out, by reason.
@@ -50,6 +54,9 @@ class Target:
     begun_with: dict[str, Any] = field(default_factory=dict)
     # Why its steps cannot be replayed as CUDA graphs, once that has been found.
     graph_failure: str | None = None
+    variant: str | None = None
+    # The type of GPU that it must run on, where the sweep names one.
+    accelerator: str | None = None
 
     @property
     def spec(self) -> Spec:
@@ -67,6 +74,12 @@ class Target:
     @property
     def expected_settings(self) -> dict[str, Any]:
         return self.spec.expected_settings(self) if isinstance(self.spec, EngineSpec) else {}
+
+    @property
+    def sizing_fields(self) -> dict[str, Any]:
+        """Its config, with a quantization config that was given as an engine option."""
+        given = self.engine.get("quantization_config")
+        return self.model_config | ({"quantization_config": given} if isinstance(given, dict) else {})
 
     @property
     def replays_on_a_gpu(self) -> bool | None:
@@ -122,6 +135,8 @@ class Target:
         names = "model", "kind", "backend", "id", "tp", "pp", "spread_stages", "dtype", "weights", "tokenizer", "engine"
         settings = {name: getattr(self, name) for name in names}
         settings["architecture"] = asdict(self.architecture) if self.architecture else None
+        if self.variant:
+            settings["variant"] = self.variant
         if self.endpoint:
             settings |= dict.fromkeys(["tp", "pp", "dtype", "weights"])
             settings |= {name: getattr(self.endpoint, name) for name in ("url", "stream", "headers", "body")}

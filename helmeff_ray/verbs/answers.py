@@ -12,7 +12,7 @@ from helmeff_ray.analysis.fits.surface import Prediction
 from helmeff_ray.analysis.models.cost_model import CostModel, NoAnswer
 from helmeff_ray.analysis.models.host import host_warning
 from helmeff_ray.analysis.prices.costs import Rates
-from helmeff_ray.analysis.prices.workload import Figures, Pricer, PricerAt, Workload
+from helmeff_ray.analysis.prices.workload import PERCENTILE_COLUMNS, Figures, Pricer, PricerAt, Workload
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm import workload as helm
 from helmeff_ray.verbs.question import Question
@@ -28,7 +28,10 @@ _JOULES_PER_MWH = 3.6e9
 _NOTABLE_FAILURE_RATE = 0.05
 _ROWS_PER_BLOCK = 100_000
 # After the columns that were released, so that those keep their places in a CSV.
-_LAST_COLUMNS = ("interpolated", "interpolated_requests", "min_batch_size", "price_source")
+_LAST_COLUMNS = (
+    "interpolated", "interpolated_requests", "min_batch_size", "price_source", "first_token_s", "token_s",
+    "usd_per_million_tokens", "usd_per_million_output_tokens", *PERCENTILE_COLUMNS, "run", "tp",
+)  # fmt: skip
 
 
 def choose(models: Sequence[CostModel], target: str | None, run_dir: PathLike) -> list[CostModel]:
@@ -49,7 +52,7 @@ def answer(
     models: Sequence[CostModel],
     rates_for: Callable[[CostModel], Rates],
     predictor_at: PredictorAt,
-    **more: Any,
+    labels_for: Callable[[CostModel], dict[str, Any]],
 ) -> pa.Table:
     """Each target's rows together, the fastest target first."""
 
@@ -57,7 +60,9 @@ def answer(
         predictor = predictor_at(model, batch_size, question.completions)
 
         def pricer(prompt: Floats, output: Floats) -> Figures:
-            return rates.figures(predictor(prompt, output), prompt, output, batch_size, question.completions)
+            whole = predictor(prompt, output)
+            figures = rates.figures(whole, prompt, output, batch_size, question.completions)
+            return figures | _token_times(predictor, whole, prompt, output)
 
         return pricer
 
@@ -70,7 +75,7 @@ def answer(
         except NoAnswer as error:
             refusals.append((model.target, f"no answer, since {error}"))
             continue
-        constants = _constants(question, model, rates) | _training(model, figures) | more
+        constants = _constants(question, model, rates) | _training(model, figures) | labels_for(model)
         tables.append(_labelled(figures, model.target, constants))
         notes += [(model.target, note) for note in _notes(question, model, figures)]
     if not tables:
@@ -78,6 +83,16 @@ def answer(
         raise InputError(f"{target}: {refusal}.")
     warn_once([*refusals, *notes])
     return pa.concat_tables(sorted(tables, key=_total_runtime), promote_options="permissive")
+
+
+def _token_times(predictor: Predictor, whole: Prediction, prompt: Floats, output: Floats) -> Figures:
+    lengths, positions = np.unique(prompt, return_inverse=True)
+    try:
+        first_token_s = predictor(lengths, np.ones(len(lengths))).runtime_s[positions]
+    except NoAnswer:  # Its cells cannot tell prefill from decode.
+        first_token_s = np.full(len(prompt), np.nan)
+    later_tokens = np.where(output > 1, output - 1, np.nan)
+    return {"first_token_s": first_token_s, "token_s": (whole.runtime_s - first_token_s) / later_tokens}
 
 
 def _figures(question: Question, model: CostModel, pricer_at: PricerAt) -> pa.Table:
@@ -155,7 +170,8 @@ def _labelled(figures: pa.Table, target: str, constants: dict[str, Any]) -> pa.T
     for name, value in constants.items():
         if name not in figures.column_names:
             table = table.append_column(name, _repeated(value, len(figures)))
-    return table.select(sorted(table.column_names, key=lambda name: name in _LAST_COLUMNS))
+    last = [name for name in _LAST_COLUMNS if name in table.column_names]
+    return table.select([*(name for name in table.column_names if name not in last), *last])
 
 
 def _total_runtime(table: pa.Table) -> float:

@@ -6,19 +6,25 @@ import pyarrow as pa
 
 from helmeff_ray.analysis.comparisons.gate import compare_runs
 from helmeff_ray.analysis.comparisons.measured import read_targets
+from helmeff_ray.analysis.comparisons.variants import variant_pairs
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm.names import is_same_model
 from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
 
 
-def compare(base: PathLike | Sequence[PathLike], new: PathLike, *, fail_above: float | None = None) -> pa.Table:
+def compare(
+    base: PathLike | Sequence[PathLike], new: PathLike | None = None, *, fail_above: float | None = None
+) -> pa.Table:
     """The change in prefill and decode time of each target, slow-downs in some of its cells, and what broke.
 
     Several runs as `base` show how far runs drift. With `fail_above`, in percent, `regression` marks what broke, and
-    a slow-down that is both larger than that and more than noise.
+    a slow-down that is both larger than that and more than noise. Without `new`, each variant of a model in `base` is
+    compared with its first.
     """
     if fail_above is not None and not (math.isfinite(fail_above) and fail_above >= 0):
         raise InputError("--fail-above takes a percentage of 0 or more.")
+    if new is None:
+        return _variants(folders(base), fail_above)
     base_dirs, new_dir = folders(base), Path(new).expanduser()
     if len(base_dirs) > 1:
         _require_distinct([*base_dirs, new_dir])
@@ -26,6 +32,20 @@ def compare(base: PathLike | Sequence[PathLike], new: PathLike, *, fail_above: f
     comparison = compare_runs(baselines, read_targets(new_dir), fail_above, is_same_model)
     warn_once(comparison.notes)
     return table_of(finding.row() for finding in comparison.findings)
+
+
+def _variants(run_dirs: list[Path], fail_above: float | None) -> pa.Table:
+    targets = {target.name: target for target in read_targets(run_dirs[0])}
+    pairs = list(variant_pairs(target.model for target in targets.values() if target.is_fitted))
+    if len(run_dirs) > 1 or not pairs:
+        raise InputError("Name a baseline and a new run, or one run that has measured several variants of a model.")
+    comparisons = [
+        compare_runs([[targets[first.target]]], [targets[other.target]], fail_above, is_same_model)
+        for first, other in pairs
+    ]
+    warn_once(note for comparison in comparisons for note in comparison.notes)
+    warn_once((name, "not compared: it has no cost model") for name, one in targets.items() if not one.is_fitted)
+    return table_of(finding.row() for comparison in comparisons for finding in comparison.findings)
 
 
 def _require_distinct(run_dirs: list[Path]) -> None:

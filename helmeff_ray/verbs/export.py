@@ -6,7 +6,9 @@ from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.analysis.models.summary import summary_rows
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm.export import as_helm_model, export_to_helm
+from helmeff_ray.interop.run_table import standing_alone
 from helmeff_ray.interop.spreadsheet import write_csv
+from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.outputs import require_outside_runs
 from helmeff_ray.store.trials import read_trials
 from helmeff_ray.verbs.answers import choose
@@ -29,7 +31,8 @@ def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
             lack = "not in the runtime files: they need prefill and decode apart, at batch size 1"
             notes += [(model.target, lack) for model in models if as_helm_model(model) is None]
         else:
-            tables = {"trials": trials, "cost_models": table_of(row for model in models for row in summary_rows(model))}
+            summary = table_of(row for model in models for row in summary_rows(model))
+            tables = {"trials": standing_alone(trials, read_manifest(source)), "cost_models": summary}
             written = [(folder / f"{name}.csv", len(table)) for name, table in tables.items()]
             for (path, _), table in zip(written, tables.values(), strict=True):
                 with path.open("wb") as file:

@@ -3,7 +3,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from helmeff_ray.analysis.models.model_file import fit_run
-from helmeff_ray.analysis.models.summary import load_levels, summary_rows
+from helmeff_ray.analysis.models.summary import side_tables, summary_rows
 from helmeff_ray.errors import InputError
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
@@ -11,7 +11,7 @@ from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 def fit(run_dir: PathLike, *, method: str = "default") -> pa.Table:
     """Fit a run's trials and write model.json. One row per target, batch size, completions and prompt length.
 
-    The table's metadata holds `under_load`: as JSON, latency and throughput at each concurrency.
+    The table's metadata holds, as JSON, `under_load` (figures at each concurrency) and `variants` (their changes).
     """
     if method not in ("default", "helm"):
         raise InputError("--method takes default or helm.")
@@ -20,4 +20,4 @@ def fit(run_dir: PathLike, *, method: str = "default") -> pa.Table:
         reason = f"{models[0].target}: {models[0].problem}" if models else "it has no trials"
         raise InputError(f"Nothing in {run_dir} can be fitted; {reason}.")
     warn_once((model.target, note) for model in models for note in [*model.warnings, model.caveat])
-    return table_of((row for model in models for row in summary_rows(model)), under_load=load_levels(models))
+    return table_of((row for model in models for row in summary_rows(model)), **side_tables(models))

@@ -3,12 +3,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from helmeff_ray.analysis.estimates.endpoint_hardware import against_idealized, lower_bounds
+from helmeff_ray.analysis.estimates.physical import Deployment
 from helmeff_ray.analysis.estimates.stacks import stored_targets
 from helmeff_ray.analysis.models.cost_model import NoAnswer
 from helmeff_ray.analysis.models.model_file import load_models
-from helmeff_ray.assets.architectures import architecture_of
 from helmeff_ray.errors import InputError
 from helmeff_ray.verbs.answers import choose
+from helmeff_ray.verbs.architectures import described
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
 
@@ -27,16 +28,17 @@ def hardware(
     dedicated = stored_targets([Path(idealized).expanduser() if idealized else folder])
     rows, refusals = [], {}
     for model in models:
-        shape = architecture_of(arch) if arch else model.architecture
+        shape, anatomy = described(arch) if arch else (model.architecture, model.anatomy)
         try:
             if shape is None:
                 raise NoAnswer("it needs --arch")
-            bounds = list(lower_bounds(model, shape))
+            deployment = Deployment(shape, 1, "float16", anatomy)
+            bounds = list(lower_bounds(model, deployment))
         except NoAnswer as error:
             refusals[model.target] = str(error)
             continue
         rivals = dedicated if idealized or model.kind == "denoised" else []
-        ratio = against_idealized(model, shape, rivals, may_estimate=bool(idealized))
+        ratio = against_idealized(model, deployment, rivals, may_estimate=bool(idealized))
         rows += [bound | ratio | {"caveat": model.caveat} for bound in bounds]
     if not rows:
         name, reason = next(iter(refusals.items()))

@@ -7,15 +7,19 @@ from pathlib import Path
 import pyarrow as pa
 
 from helmeff_ray.analysis.models.cost_model import CostModel
+from helmeff_ray.analysis.models.fit import unfitted_model
 from helmeff_ray.analysis.models.model_file import fit_run
-from helmeff_ray.assets.architectures import architecture_of
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import ImportOptions
-from helmeff_ray.interop.importing import apply_flags, by_target, read_targets
+from helmeff_ray.interop.importing import Found, apply_flags, by_target, read_targets
+from helmeff_ray.interop.merging import Merge, is_run_folder
 from helmeff_ray.interop.records import as_record, as_trials
 from helmeff_ray.store.manifest import Start, TargetRecord
+from helmeff_ray.store.schema import TRIALS
+from helmeff_ray.store.trials import read_trials
 from helmeff_ray.store.writer import RunWriter
 from helmeff_ray.sweep.catalog import catalog
+from helmeff_ray.verbs.architectures import described
 from helmeff_ray.verbs.run import versions
 from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
 
@@ -31,52 +35,65 @@ def import_(
     gpus: int | Mapping[str, int] | None = None,
     arch: PathLike | Mapping[str, PathLike] | None = None,
 ) -> pa.Table:
-    """Measurements made elsewhere become a run folder, or join one that holds other imports. One row per target.
+    """Measurements made elsewhere, and other runs, become a run folder or join one. One row per target.
 
     `scale`, `gpus` and `arch` are one value for every target, or values by the name of a target or a model.
     """
     if kind not in (None, "idealized", "denoised"):
         raise InputError("--kind takes idealized or denoised.")
-    found = read_targets(folders(paths), ImportOptions(columns or {}, kind))
-    shapes = {name: architecture_of(str(given)) for name, given in by_target("arch", arch, found).items()}
+    run_dirs, files = list[Path](), list[Path]()
+    for path in folders(paths):
+        (run_dirs if is_run_folder(path) else files).append(path)
+    flags = {"kind": kind, "column": columns, "device": device, "scale": scale, "gpus": gpus, "arch": arch}
+    if not files and (given := [flag for flag, value in flags.items() if value is not None]):
+        raise InputError(f"--{given[0]} is for files. A run folder is merged as it is.")
+    found = read_targets(files, ImportOptions(columns or {}, kind))
+    shapes = {name: described(str(given)) for name, given in by_target("arch", arch, found).items()}
     apply_flags(found, kind=kind, device=device, scale=scale, gpus=gpus, architectures=shapes, catalog=cache(catalog))
 
-    records = {one.target.name: as_record(one.target, one.source) for one in found}
-    trials = [as_trials(one.target) for one in found if one.target.trials is not None]
-    flags = {"kind": kind, "column": columns, "device": device, "scale": scale, "gpus": gpus, "arch": arch, "out": out}
-    run_dir = Path(out).expanduser()
-    models = _store(run_dir, records, trials, _command(folders(paths), flags))
+    out_dir = Path(out).expanduser()
+    if any(out_dir.resolve() == run_dir.resolve() for run_dir in run_dirs):
+        raise InputError(f"{out} is one of the runs to merge. Name another --out.")
+    with RunWriter(out_dir) as writer:
+        names = _store(writer, found, run_dirs, _command(folders(paths), flags | {"out": out}))
+        models = {model.target: model for model in fit_run(out_dir) if model.target in names}
 
     warn_once((one.source.name, note) for one in found for note in one.target.source_notes)
     warn_once((one.target.name, note) for one in found for note in one.target.notes)
-    warn_once((model.target, note) for model in models for note in model.warnings)
-    return table_of((_row(model, records[model.target]) for model in models), run_dir=str(run_dir))
+    warn_once((model.target, note) for model in models.values() for note in model.warnings)
+    rows = (_row(name, writer.manifest.targets[name], models.get(name)) for name in names)
+    return table_of(rows, run_dir=str(out_dir))
 
 
-def _store(run_dir: Path, records: dict[str, TargetRecord], trials: list[pa.Table], command: str) -> list[CostModel]:
-    """Every write of an import. Returns the new targets' cost models."""
-    with RunWriter(run_dir) as writer:
-        manifest = writer.manifest
-        if manifest.config:
-            raise InputError(f"{run_dir} holds a sweep. Import into another folder.")
-        if taken := sorted(records.keys() & manifest.targets.keys()):
-            raise InputError(f"{run_dir} already has the target {taken[0]}. Import into another folder.")
-        manifest.targets |= records
-        manifest.versions = versions()
-        manifest.starts.append(Start(command=command, host=socket.gethostname()))
-        try:
-            writer.save_together(pa.concat_tables(trials) if trials else None)
-        except OSError as error:
-            raise InputError(f"Cannot write to {run_dir}: {error.strerror}.") from error
-        return [model for model in fit_run(run_dir) if model.target in records]
+def _store(writer: RunWriter, found: list[Found], run_dirs: list[Path], command: str) -> list[str]:
+    """Every write of an import. Returns the names of the targets that it added to."""
+    manifest, out_dir = writer.manifest, writer.run_dir
+    if manifest.config:
+        raise InputError(f"{out_dir} holds a sweep. Import into another folder.")
+    records = {one.target.name: as_record(one.target, one.source) for one in found}
+    if taken := sorted(records.keys() & manifest.targets.keys()):
+        raise InputError(f"{out_dir} already has the target {taken[0]}. Import into another folder.")
+    manifest.targets |= records
+    merge = Merge(manifest, stored=read_trials(out_dir) if run_dirs else TRIALS.empty_table())
+    merge.trials += [as_trials(one.target) for one in found if one.target.trials is not None]
+    merge.add_runs(run_dirs)
+    manifest.versions = versions()
+    manifest.starts.append(Start(command=command, host=socket.gethostname()))
+    try:
+        writer.save_together(pa.concat_tables(merge.trials) if merge.trials else None)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out_dir}: {error.strerror}.") from error
+    warn_once(merge.notes)
+    return list(dict.fromkeys([*records, *(name for names in merge.names.values() for name in names.values())]))
 
 
-def _row(model: CostModel, record: TargetRecord) -> dict[str, object]:
+def _row(name: str, record: TargetRecord, fitted: CostModel | None) -> dict[str, object]:
+    model = fitted or unfitted_model(name, record)
     return model.label() | {
         "gpus": model.gpus,
         "trials": record.trials_done,
         "fit_error": model.fit_error,
-        "error": model.problem,
+        "error": model.problem or record.error,
     }
 
 

@@ -3,37 +3,43 @@
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import date, datetime
 from pathlib import Path
 
 from helmeff_ray.assets import hub
 from helmeff_ray.assets.tokenizers import HELM_TOKENIZERS, tokenizer_id
 from helmeff_ray.backends.api.keys import TELLING_LENGTH, read_key
+from helmeff_ray.backends.sizing import anatomy_of
 from helmeff_ray.config.schema import Config
 from helmeff_ray.config.secrets import referenced_secrets
 from helmeff_ray.errors import InputError
 from helmeff_ray.specs import ReplaySpec
 from helmeff_ray.store.recordings import read_recording
-from helmeff_ray.sweep.expand import expand, has_backend, loads_model
+from helmeff_ray.sweep.expand import Entry, Sources, entries_of, expand, has_backend, loads_model
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.tables import PathLike, listing
 
 
 def targets_of(config: Config) -> list[Target]:
-    models = {}
-    for name, model in config.model.items():
-        located = {"id": model.id} if loads_model(model) else {}
-        if model.tokenizer not in HELM_TOKENIZERS:
-            located["tokenizer"] = model.tokenizer
-        try:
-            models[name] = model.model_copy(update={key: hub.locate(value) for key, value in located.items() if value})
-        except InputError as error:
-            raise InputError(f"model.{name}: {error}") from error
-    recordings = {name: read_recording(name, model) for name, model in models.items() if has_backend(model, ReplaySpec)}
-    targets = expand(config.model_copy(update={"model": models}), hub.model_config, recordings)
+    entries = [_located(entry) for entry in entries_of(config)]
+    replays = [entry for entry in entries if has_backend(entry.keys, ReplaySpec)]
+    recordings = {entry.name: read_recording(entry.model_name, entry.keys) for entry in replays}
+    targets = expand(config, entries, Sources(hub.model_config, anatomy_of, recordings))
     if not any(target.cells for target in targets):
         raise InputError(f"{targets[0].name}: {targets[0].error}")
     return [_with_means_checked(_with_prompts_checked(target, config), config) for target in targets]
+
+
+def _located(entry: Entry) -> Entry:
+    model = entry.keys
+    names = {"id": model.id} if loads_model(model) else {}
+    if model.tokenizer not in HELM_TOKENIZERS:
+        names["tokenizer"] = model.tokenizer
+    try:
+        located = {key: hub.locate(value) for key, value in names.items() if value}
+    except InputError as error:
+        raise InputError(f"model.{entry.model_name}: {error}") from error
+    return entry._replace(keys=model.model_copy(update=located))
 
 
 def _with_prompts_checked(target: Target, config: Config) -> Target:
@@ -61,6 +67,8 @@ def _with_means_checked(target: Target, config: Config) -> Target:
         lacks.append(f"{endpoint.key_variables[0]} is not set")
     if not endpoint.optional:
         return replace(target, error=lacks[0]) if lacks else target
+    if endpoint.retired and endpoint.retired <= date.today():
+        return replace(target, skip_reason=f"its provider retired it on {endpoint.retired}")
     if not config.budget.usd:
         lacks.append("there is no budget.usd")
     return replace(target, skip_reason=", and ".join(lacks) or None)

@@ -1,9 +1,11 @@
 """What `predict` and `estimate` are asked: one request, a table of them, or a HELM run."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +13,24 @@ from helmeff_ray.analysis.prices.workload import Workload
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import MOST_TOKENS
 from helmeff_ray.interop.helm.runs import HelmRun, read_runs
+from helmeff_ray.interop.tabular.in_memory import InMemory
 from helmeff_ray.interop.workload_table import read_workload
-from helmeff_ray.verbs.tables import PathLike, warn_once
+from helmeff_ray.sweep.cells import Cell
+from helmeff_ray.verbs.tables import warn_once
 
 # An output of 0 tokens scores the prompt.
 _LEAST = {"prompt_tokens": 1, "output_tokens": 0, "batch_size": 1, "completions": 1}
+
+
+# A path; or a DataFrame, an Arrow table, or a list of dicts or of (prompt_tokens, output_tokens) pairs.
+WorkloadLike = Any
+
+
+def workload_origin(workload: WorkloadLike) -> tuple[str, Path | InMemory]:
+    """Its name in a warning, and what to read."""
+    if isinstance(workload, str | os.PathLike):
+        return Path(workload).name, Path(workload).expanduser()
+    return "workload", InMemory(workload)
 
 
 @dataclass(frozen=True)
@@ -24,7 +39,7 @@ class Question:
     output_tokens: int | None = None
     batch_size: int = 1
     completions: int = 1
-    workload: PathLike | None = None
+    workload: WorkloadLike | None = None
     per_request: bool = False
     by: str | None = None
     columns: Mapping[str, str] | None = None
@@ -56,27 +71,26 @@ class Question:
 
     @property
     def is_helm(self) -> bool:
-        return self.workload is not None and Path(self.workload).expanduser().is_dir()
+        return isinstance(self.workload, str | os.PathLike) and Path(self.workload).expanduser().is_dir()
 
     @cached_property
     def helm_runs(self) -> list[HelmRun]:
-        return read_runs(Path(self.workload or "").expanduser())
+        return read_runs(Path(str(self.workload)).expanduser())
 
     @cached_property
     def requests(self) -> Workload:
         if self.workload is None:
             return Workload(np.array([self.prompt_tokens], np.int32), np.array([self.output_tokens], np.int32))
-        path = Path(self.workload).expanduser()
-        requests, notes = read_workload(path, self.columns or {}, self.batch_size)
-        warn_once((path.name, note) for note in notes)
+        name, origin = workload_origin(self.workload)
+        requests, notes = read_workload(origin, self.columns or {}, self.batch_size)
+        warn_once((name, note) for note in notes)
         return requests if self.per_request else requests.distinct()
 
-    def longest_sequence(self) -> int:
+    def largest_cell(self) -> Cell:
+        """The longest request, in the largest batch."""
         if self.is_helm:
-            return round(max(one.prompt_tokens + one.output_tokens for run in self.helm_runs for one in run.instances))
-        return int((self.requests.prompt_tokens + self.requests.output_tokens).max())
-
-    def largest_batch(self) -> int:
-        if self.is_helm or self.requests.batch_sizes is None:
-            return self.batch_size
-        return int(self.requests.batch_sizes.max())
+            longest = max(one.prompt_tokens + one.output_tokens for run in self.helm_runs for one in run.instances)
+            return Cell(round(longest), 0)
+        requests = self.requests
+        batch_size = self.batch_size if requests.batch_sizes is None else int(requests.batch_sizes.max())
+        return Cell(int((requests.prompt_tokens + requests.output_tokens).max()), 0, batch_size, self.completions)

@@ -93,7 +93,7 @@ def versions() -> dict[str, str]:
 
 def _summary(run_dir: Path, manifest: Manifest, names: list[str]) -> pa.Table:
     from helmeff_ray.analysis.models.model_file import fit_run
-    from helmeff_ray.analysis.models.summary import load_levels, summary_rows
+    from helmeff_ray.analysis.models.summary import side_tables, summary_rows
     from helmeff_ray.verbs.report import report
 
     models = {model.target: model for model in fit_run(run_dir)}
@@ -113,4 +113,4 @@ def _summary(run_dir: Path, manifest: Manifest, names: list[str]) -> pa.Table:
     except InputError as error:
         log.warning("There is no report: %s", error)
         page = ""
-    return table_of(rows, run_dir=str(run_dir), report=page, under_load=load_levels(models.values()))
+    return table_of(rows, run_dir=str(run_dir), report=page, **side_tables(models.values()))

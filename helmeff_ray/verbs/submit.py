@@ -14,6 +14,7 @@ from helmeff_ray.store.resume import check_targets
 from helmeff_ray.store.trials import measured_targets, read_histories
 from helmeff_ray.store.writer import RunWriter
 from helmeff_ray.sweep.target import Target
+from helmeff_ray.verbs.engine_options import check_engine_options
 from helmeff_ray.verbs.fetch import missing_downloads
 from helmeff_ray.verbs.prepare import command_line, run_dir_of, sweep_arguments, targets_of
 from helmeff_ray.verbs.status import JOB_FILE, submitted_job
@@ -29,6 +30,7 @@ def submit(*words: str, config_dir: PathLike | None = None, dry_run: bool = Fals
     config = load_config(words, config_dir)
     targets = targets_of(config)
     check_job(config, targets)
+    check_engine_options(targets)
     if missing := missing_downloads(config, targets):
         fetch = command_line(("fetch", *words), config_dir)
         log.warning(

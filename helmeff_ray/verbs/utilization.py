@@ -20,6 +20,8 @@ def utilization(run_dir: PathLike, *, target: str | None = None) -> pa.Table:
             needs = "a known GPU and a known decoder-only architecture that is not quantized"
             notes.append((model.target, f"left out: it needs {needs}"))
             continue
+        if gpu.speed_is_assumed:
+            notes.append((model.target, f"its peaks are those of the {gpu.name}"))
         for batch_size, completions in model.prompt_lengths():
             prefill = prefill_flops(model, deployment, (batch_size, completions))
             decode = decode_bandwidth(model, deployment, (batch_size, completions))

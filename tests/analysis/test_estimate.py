@@ -9,9 +9,9 @@ from benchmarks.estimates import h200_runs, left_out_intervals
 from helmeff_ray.analysis.estimates.calibration import Calibration, Cells, Measured
 from helmeff_ray.analysis.estimates.physical import Deployment, runtime_s, typical_stack, unaligned_flops
 from helmeff_ray.analysis.estimates.stacks import calibrate, stored_targets
-from helmeff_ray.assets.architectures import architecture_of
 from helmeff_ray.sweep.architecture import read_architecture
 from helmeff_ray.sweep.gpus import datasheet
+from helmeff_ray.verbs.architectures import described
 from tests.support import reference as public
 from tests.support.engines import LLAMA, T5
 from tests.support.known import grid_samples, run_of, table_of
@@ -22,7 +22,7 @@ STACK = typical_stack(datasheet("H100"), "bfloat16", graphs=True)._replace(bandw
 
 
 def known_runtime(name, tp, prompt, output):
-    return runtime_s(STACK, Deployment(architecture_of(name), tp, "auto").sizes, prompt, output, np.ones(len(prompt)))
+    return runtime_s(STACK, Deployment(described(name).shape, tp, "auto").sizes, prompt, output, np.ones(len(prompt)))
 
 
 def known_run(out, layouts, device="H100"):
@@ -90,7 +90,7 @@ def request_s(stack, sizes, prompt, output):
 @pytest.mark.parametrize(("name", "least_ms", "most_ms"), [("paper_gptj_6b", 4, 5), ("llama3_1_8b", 5, 7)])
 def test_a_typical_stack_decodes_about_as_fast_as_an_h200_did(name, least_ms, most_ms):
     stack = typical_stack(datasheet("H200"), "bfloat16", graphs=True)
-    sizes = Deployment(architecture_of(name), 1, "bfloat16").sizes
+    sizes = Deployment(described(name).shape, 1, "bfloat16").sizes
     assert least_ms < 1000 * (request_s(stack, sizes, 512, 2) - request_s(stack, sizes, 512, 1)) < most_ms
 
 
@@ -111,11 +111,11 @@ def test_an_unaligned_mlp_slows_prefill_on_tensor_cores():
 
 def test_only_widths_that_are_unaligned_count_as_such():
     for name in ("paper_yalm", "paper_gptj_6b", "paper_bloom", "llama3_1_8b", "qwen3_32b", "mixtral_8x7b"):
-        assert bool(unaligned_flops(Deployment(architecture_of(name), 4, "auto").sizes)) == (name == "paper_yalm")
+        assert bool(unaligned_flops(Deployment(described(name).shape, 4, "auto").sizes)) == (name == "paper_yalm")
 
 
 def measured_on(stack, name, cuda_graphs):
-    model = Deployment(architecture_of(name), 1, "bfloat16")
+    model = Deployment(described(name).shape, 1, "bfloat16")
     prompt, output = (axis.ravel() for axis in np.meshgrid([16.0, 256, 1024, 1920], [1.0, 16]))
     request = prompt, output, np.ones(len(prompt))
     return Measured(name, model, Cells(*request, runtime_s(stack, model.sizes, *request)), cuda_graphs=cuda_graphs)

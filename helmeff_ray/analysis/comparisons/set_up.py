@@ -1,5 +1,6 @@
 """What differs in how two targets were set up."""
 
+from helmeff_ray.analysis.estimates.stacks import loop_name
 from helmeff_ray.store.manifest import TargetRecord
 from helmeff_ray.store.set_up import SetUp, differences
 
@@ -41,4 +42,4 @@ def loop_warning(old: TargetRecord, new: TargetRecord) -> str | None:
 def _loop(record: TargetRecord) -> str:
     if "cuda_graphs" not in record.engine_settings:
         return "not known to be replayed"
-    return "replayed as CUDA graphs" if record.cuda_graphs else "eager"
+    return loop_name(record.cuda_graphs)

@@ -92,7 +92,7 @@ def measured_targets(models: Sequence[CostModel], trials: pa.Table) -> list[Meas
             continue
         cells = _median_cells(rows.slice(0, _MOST_TRIALS), model.scale)
         if len(cells.runtime_s) >= _LEAST_CELLS:
-            deployment = Deployment(model.architecture, model.tp or 1, model.dtype or "auto")
+            deployment = Deployment(model.architecture, model.tp or 1, model.dtype or "auto", model.anatomy)
             found.append(Measured(name, deployment, cells, host_warning(model), model.cuda_graphs))
     return found
 

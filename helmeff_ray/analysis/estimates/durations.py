@@ -13,7 +13,7 @@ from helmeff_ray.analysis.estimates.stacks import CalibratedStack, Stored, calib
 from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.analysis.models.cost_model import NoAnswer
 from helmeff_ray.errors import InputError
-from helmeff_ray.sweep.gpus import Gpu
+from helmeff_ray.sweep.gpus import Gpu, is_of_type
 from helmeff_ray.sweep.target import Target
 
 
@@ -33,35 +33,44 @@ class Duration:
 class DurationEstimator:
     """From an earlier run of the same set-up; else from a calibration on its stack; else from the GPU's datasheet."""
 
-    def __init__(self, run_dirs: Sequence[Path], gpu: Gpu) -> None:
-        self.stored, self._gpu = stored_targets(run_dirs), gpu
+    def __init__(self, run_dirs: Sequence[Path]) -> None:
+        self.stored = stored_targets(run_dirs)
         self._calibrations: dict[str, CalibratedStack | None] = {}
         # By target, why the runs could not time it.
         self.notes: dict[str, str] = {}
 
-    def duration(self, target: Target) -> Duration | None:
+    def duration(self, target: Target, gpu: Gpu | None) -> Duration | None:
         if not (target.runs_engine and target.cells):
             return None
-        for earlier in self.stored:
+        for earlier in self._on_its_gpu(target):
             if (seconds := _from_earlier(earlier, target)) is not None:
                 return Duration(seconds, Basis.EARLIER_RUN)
         if target.architecture is None:
             return None
-        dtype, basis = target.dtype, Basis.DATASHEET
-        stack = typical_stack(self._gpu, dtype, graphs=bool(target.replays_on_a_gpu))
         if calibrated := self._calibrated(target):
             stack, basis = calibrated.calibration.stack, Basis.CALIBRATION
             dtype = target.dtype_on(on_gpu=calibrated.example.gpus != 0)
-        sizes = Deployment(target.architecture, target.tp, dtype).sizes
+        elif gpu:
+            dtype, basis = target.dtype, Basis.DATASHEET
+            stack = typical_stack(gpu, dtype, graphs=bool(target.replays_on_a_gpu))
+        else:
+            return None
+        sizes = Deployment(target.architecture, target.tp, dtype, target.anatomy).sizes
         prompt, output, sequences = (
             _of_cells(target, name) for name in ("prompt_tokens", "output_tokens", "sequences")
         )
         return Duration(float(runtime_s(stack, sizes, prompt, output, sequences).sum()), basis)
 
+    def _on_its_gpu(self, target: Target) -> list[Stored]:
+        """Those of other GPUs serve only where there are no others."""
+        own = [one for one in self.stored if is_of_type(one.model.device or "", target.accelerator or "")]
+        return own or self.stored
+
     def _calibrated(self, target: Target) -> CalibratedStack | None:
         if not self.stored:
             return None
-        alike = [one for one in self.stored if one.set_up.planned_here(target).stack() == one.set_up.stack()]
+        on_its_gpu = self._on_its_gpu(target)
+        alike = [one for one in on_its_gpu if one.set_up.planned_here(target).stack() == one.set_up.stack()]
         key = json.dumps([[str(one.run_dir), one.model.target] for one in alike])
         if key not in self._calibrations:
             try:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from helmeff_ray.analysis.estimates.limits import decode_bandwidth, fewest, pref
 from helmeff_ray.analysis.estimates.physical import Deployment
 from helmeff_ray.analysis.estimates.stacks import Stored, calibrate
 from helmeff_ray.analysis.models.cost_model import CostModel, NoAnswer
-from helmeff_ray.sweep.architecture import Architecture
 from helmeff_ray.sweep.gpus import GPUS
 from helmeff_ray.sweep.layout import GIB
 
@@ -22,9 +22,8 @@ _BYTES_PER_PARAMETER = 2.4
 _ALONE = (1, 1)
 
 
-def lower_bounds(model: CostModel, shape: Architecture) -> Iterator[dict[str, Any]]:
+def lower_bounds(model: CostModel, deployment: Deployment) -> Iterator[dict[str, Any]]:
     """One row for each type of accelerator. Raises NoAnswer."""
-    deployment = Deployment(shape, 1, "float16")
     bandwidth = decode_bandwidth(model, deployment, _ALONE) if _ALONE in model.prompt_lengths() else None
     if bandwidth is None:
         raise NoAnswer("it has no decode time at batch size 1")
@@ -45,7 +44,7 @@ def lower_bounds(model: CostModel, shape: Architecture) -> Iterator[dict[str, An
 
 
 def against_idealized(
-    model: CostModel, shape: Architecture, stored: Sequence[Stored], may_estimate: bool
+    model: CostModel, deployment: Deployment, stored: Sequence[Stored], may_estimate: bool
 ) -> dict[str, Any]:
     """On a request of middling length: against the same architecture if it was measured, or else an estimate."""
     prompt_tokens = round(float(np.mean(model.prompt_lengths()[_ALONE])))
@@ -58,7 +57,7 @@ def against_idealized(
         }
 
     for other in (one.model for one in stored):
-        if other.kind == "idealized" and other.architecture == shape:
+        if other.kind == "idealized" and other.architecture == deployment.shape:
             try:
                 return columns(other.predict(prompt, output).runtime_s.item(), other.target)
             except NoAnswer:
@@ -68,7 +67,7 @@ def against_idealized(
     stack = calibrate(stored)
     example, tp = stack.example, 1
     if example.gpu:
-        gpus = _BYTES_PER_PARAMETER * shape.parameters / (example.gpu.memory_gib * GIB)
+        gpus = _BYTES_PER_PARAMETER * deployment.parameters / (example.gpu.memory_gib * GIB)
         tp = 2 ** math.ceil(math.log2(max(1, gpus)))
-    estimate = stack.calibration.predict(Deployment(shape, tp, example.dtype or "auto"), prompt, output, 1)
+    estimate = stack.calibration.predict(replace(deployment, tp=tp, dtype=example.dtype or "auto"), prompt, output, 1)
     return columns(estimate.runtime_s.item(), f"an estimate for {example.backend} on {tp} × {example.device}")

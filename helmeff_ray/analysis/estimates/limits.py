@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from helmeff_ray.analysis.estimates.physical import Deployment
+from helmeff_ray.analysis.estimates.physical import Deployment, missing_term
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.sweep.gpus import Gpu
-from helmeff_ray.sweep.layout import GIB, bytes_per_value
+from helmeff_ray.sweep.layout import GIB
+from helmeff_ray.sweep.memory import bytes_per_value
 
 
 class Rate(NamedTuple):
@@ -60,12 +61,18 @@ def decode_bandwidth(
     return _rate(work * model.scale, *step)
 
 
+def has_physical_model(model: CostModel) -> bool:
+    if model.architecture is None or model.architecture.encoder_layers or model.quantized:
+        return False
+    return model.anatomy is None or missing_term(model.anatomy) is None
+
+
 def deployment_of(model: CostModel) -> Deployment | None:
     """None unless it is a known decoder-only architecture, unquantized, on a known GPU."""
-    if model.gpu is None or model.architecture is None or model.architecture.encoder_layers or model.quantized:
+    if model.gpu is None or model.architecture is None or not has_physical_model(model):
         return None
     # Pipeline stages take turns, so one request has only a tensor-parallel group at a time.
-    return Deployment(model.architecture, model.tp or model.gpus or 1, model.dtype or "auto")
+    return Deployment(model.architecture, model.tp or model.gpus or 1, model.dtype or "auto", model.anatomy)
 
 
 class PeakShares(NamedTuple):
@@ -91,7 +98,7 @@ def decode_shares(model: CostModel, axes: tuple[int, int], context: float) -> Pe
 def fewest(gpu: Gpu, deployment: Deployment, bandwidth: float, flops: float, shrink: float = 1.0) -> Need:
     """How many of these it takes at their very peaks, and what asks for that many. `shrink` is from quantization."""
     needs = {
-        "memory": deployment.shape.parameters * bytes_per_value(deployment.dtype) / (gpu.memory_gib * GIB),
+        "memory": deployment.parameters * bytes_per_value(deployment.dtype) / (gpu.memory_gib * GIB),
         "bandwidth": bandwidth / gpu.bandwidth,
         "arithmetic": flops / gpu.flops("float16"),
     }

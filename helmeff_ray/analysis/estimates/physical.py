@@ -6,14 +6,16 @@ docs/estimates.md lists the constants.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from helmeff_ray.analysis.fits.samples import Floats
+from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
 from helmeff_ray.sweep.gpus import Gpu
-from helmeff_ray.sweep.layout import bytes_per_value
+from helmeff_ray.sweep.memory import bytes_per_value
 
 # How sharply a maximum turns its corner; both are judgements. Memory and arithmetic overlap only in part, while
 # the host's launches hide almost wholly behind the device, or it behind them.
@@ -108,6 +110,14 @@ class Sizes(NamedTuple):
     cache_width: Any
     tp: Any
     value_bytes: Any
+    # The widths of an MLP's two or three matrices together.
+    mlp_width: Any
+    # The share of the cache that is in layers with a sliding window, and that window.
+    windowed_share: Any = 0.0
+    window: Any = 0.0
+
+    def _attended(self, context: Floats | float) -> Floats:
+        return context + self.windowed_share * (np.minimum(context, self.window) - context)
 
     def weight_bytes(self, tokens: Floats | float = 1.0) -> Floats:
         """What one layer reads for a pass over this many tokens, which reach only some of the experts."""
@@ -120,11 +130,25 @@ class Sizes(NamedTuple):
         return 2.0 * (self.attention_parameters + self.active_experts * self.expert_parameters)
 
     def attention_flops(self, tokens: Floats, context: Floats) -> Floats:
-        return 4.0 * tokens * context * self.query_width
+        return 4.0 * tokens * self._attended(context) * self.query_width
 
     def cache_bytes(self, context: Floats | float) -> Floats:
         """Of one layer and one sequence."""
-        return 2.0 * context * self.cache_width * self.value_bytes
+        return 2.0 * self._attended(context) * self.cache_width * self.value_bytes
+
+
+def missing_term(anatomy: Anatomy) -> str | None:
+    """What the model has that this physical model cannot describe."""
+    shape, cache = anatomy.shape, anatomy.cache
+    if anatomy.state_bytes:
+        return "state-space or linear-attention layers"
+    if shape is None or not cache:
+        return "a cache of its own kind"
+    if shape.encoder_layers:
+        return "an encoder"
+    if shape.kv_heads > 1 and all(tensors.heads == 1 for tensors in cache):
+        return "latent attention"
+    return None
 
 
 @dataclass(frozen=True)
@@ -132,18 +156,46 @@ class Deployment:
     shape: Architecture
     tp: int
     dtype: str
+    # None for an imported log or a run of an earlier release, whose shape is then taken to be plain.
+    anatomy: Anatomy | None = None
 
     @property
+    def parameters(self) -> int:
+        return (self.anatomy or self.shape).parameters
+
+    @cached_property
     def sizes(self) -> Sizes:
-        shape = self.shape
+        shape = (self.anatomy and self.anatomy.shape) or self.shape
         shared = {name: float(getattr(shape, name)) for name in Sizes._fields if hasattr(shape, name)}
-        return Sizes(
+        plain = Sizes(
             query_width=shape.heads * shape.head_size,
             cache_width=max(shape.kv_heads, self.tp) * shape.head_size,
             tp=self.tp,
             value_bytes=bytes_per_value(self.dtype),
+            mlp_width=shape.expert_parameters / shape.hidden,
             **shared,
         )
+        return _as_built(plain, self.anatomy) if self.anatomy else plain
+
+
+def _as_built(plain: Sizes, anatomy: Anatomy) -> Sizes:
+    """An average layer. Shared experts and dense layers count with attention, since every token passes them."""
+    in_experts = anatomy.expert_parameters / plain.layers or plain.expert_parameters
+    sizes = plain._replace(
+        attention_parameters=anatomy.matrix_parameters / plain.layers - in_experts,
+        expert_parameters=in_experts / anatomy.experts,
+        experts=float(anatomy.experts),
+        active_experts=float(anatomy.active_experts),
+    )
+    if not anatomy.cache:
+        return sizes
+    widths = [tensors.values(1, plain.tp) * plain.tp for tensors in anatomy.cache]
+    windowed = sum(width for width, tensors in zip(widths, anatomy.cache, strict=True) if tensors.window)
+    return sizes._replace(
+        cache_width=sum(widths) / 2 / plain.layers,
+        windowed_share=windowed / sum(widths),
+        window=float(max(tensors.window or 0 for tensors in anatomy.cache)),
+    )
 
 
 def _longer(first: Floats | float, second: Floats | float, sharpness: float) -> Floats:
@@ -153,8 +205,8 @@ def _longer(first: Floats | float, second: Floats | float, sharpness: float) -> 
 
 def unaligned_flops(model: Sizes) -> Floats:
     """A token's operations in one layer's MLP, if a rank's share of its width is not aligned; else 0."""
-    # The widths of its two or three matrices together. That lets off a plain MLP which is aligned to 8 bytes.
-    row_bytes = model.expert_parameters / model.hidden / model.tp * model.value_bytes
+    # Adding the widths up lets off a plain MLP which is aligned to 8 bytes.
+    row_bytes = model.mlp_width / model.tp * model.value_bytes
     return np.where(row_bytes % _ALIGNMENT_BYTES, 2.0 * model.active_experts * model.expert_parameters, 0.0)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from helmeff_ray.analysis.estimates.calibration import CALIBRATION_COLUMNS, Calibration, Measured, measured_targets
+from helmeff_ray.analysis.estimates.limits import has_physical_model
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.errors import InputError
@@ -42,7 +43,7 @@ def stored_targets(run_dirs: Sequence[Path]) -> list[Stored]:
 
 
 def calibrate(stored: Sequence[Stored], wanted: Callable[[Stored], bool] = lambda _: True) -> CalibratedStack:
-    usable = [one for one in stored if wanted(one) and _has_physical_model(one.model)]
+    usable = [one for one in stored if wanted(one) and one.model.kind == "idealized" and has_physical_model(one.model)]
     targets: list[Measured] = []
     used: list[Stored] = []
     for run_dir in dict.fromkeys(one.run_dir for one in usable):
@@ -57,11 +58,6 @@ def calibrate(stored: Sequence[Stored], wanted: Callable[[Stored], bool] = lambd
     names = {name for own in options for name in own} - {"cuda_graphs"}
     differing = sorted(name for name in names if any(own.get(name) != options[0].get(name) for own in options))
     return CalibratedStack(calibration, used[0].model, differing)
-
-
-def _has_physical_model(model: CostModel) -> bool:
-    shape = model.architecture
-    return model.kind == "idealized" and shape is not None and not shape.encoder_layers and not model.quantized
 
 
 def _require_one_stack(targets: list[Stored]) -> None:

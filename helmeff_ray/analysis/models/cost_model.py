@@ -13,6 +13,7 @@ from helmeff_ray.analysis.models.batches import NoAnswer as NoAnswer
 from helmeff_ray.analysis.models.batches import along
 from helmeff_ray.analysis.models.stability import worst_fit_error
 from helmeff_ray.config.prices import TokenPrice, Training
+from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
 from helmeff_ray.sweep.gpus import Gpu, datasheet
 
@@ -41,6 +42,8 @@ class CostModel(BaseModel):
     caveat: str | None = None
     failure_rate: float = 0.0
     architecture: Architecture | None = None
+    anatomy: Anatomy | None = None
+    variant: str | None = None
     # Measured, of all its GPUs together.
     watts: float | None = None
     # Whether its steps are known to have been replayed, and its weights to be quantized.

@@ -59,16 +59,17 @@ def fit_targets(manifest: Manifest, trials: pa.Table, method: str = "default") -
     }
     for name, record in manifest.targets.items():
         if record.helm_model:
-            models[name] = _described(name, record)
+            models[name] = unfitted_model(name, record)
             models[name].helm = HelmModel(**record.helm_model)
     return [models[name] for name in manifest.targets if name in models]
 
 
-def _described(name: str, record: TargetRecord) -> CostModel:
+def unfitted_model(name: str, record: TargetRecord) -> CostModel:
     settings, environment = record.settings, record.environment or {}
-    known = {key: settings.get(key) for key in ("model", "backend", "kind", "id", "tp", "pp", "scale", "architecture")}
+    asked = ("model", "variant", "backend", "kind", "id", "tp", "pp", "scale", "architecture")
+    known = {key: settings.get(key) for key in asked}
     known |= {key: environment.get(key) for key in ("device", "dtype", "gpus", "gpu_memory_gib")}
-    known |= {key: getattr(record, key) for key in ("caveat", "helm_name", "price", "training")}
+    known |= {key: getattr(record, key) for key in ("caveat", "helm_name", "price", "training", "anatomy")}
     known |= {"cuda_graphs": record.cuda_graphs, "quantized": record.quantized}
     return CostModel(target=name, **{key: value for key, value in known.items() if value is not None})
 
@@ -130,7 +131,7 @@ def _fit_target(
 ) -> CostModel:
     alone = trials.filter(IS_SERVED_ALONE & (pc.field("status") != Status.INTERRUPTED.value))
     failures = alone.filter(~SUCCEEDED)["status"].to_pylist()
-    model, good = _described(name, record), good_trials(trials)
+    model, good = unfitted_model(name, record), good_trials(trials)
     model.failure_rate, model.watts = len(failures) / max(len(alone), 1), _watts(record, trials)
     replies = trials.select(["status", "warmup", "answered_by"]).filter(SUCCEEDED & ~pc.field("warmup"))
     answerers = answerers_of(replies)

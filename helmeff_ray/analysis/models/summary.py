@@ -1,11 +1,12 @@
 """Cost models as a table: first-token time and time per output token at each measured prompt length."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
+from helmeff_ray.analysis.comparisons.variants import variant_changes
 from helmeff_ray.analysis.estimates.limits import decode_shares
 from helmeff_ray.analysis.fits.surface import Surface
 from helmeff_ray.analysis.models.cost_model import CostModel
@@ -58,6 +59,7 @@ def _figures(surface: Surface, prompt: float) -> dict[str, Any]:
     }
 
 
-def load_levels(models: Iterable[CostModel]) -> str:
-    """Latency and throughput at each concurrency, as JSON for a table's metadata."""
-    return json.dumps([{"target": model.target} | level.model_dump() for model in models for level in model.under_load])
+def side_tables(models: Collection[CostModel]) -> dict[str, str]:
+    """As JSON for a table's metadata: figures at each concurrency, and each variant against its model's first."""
+    levels = [{"target": model.target} | level.model_dump() for model in models for level in model.under_load]
+    return {"under_load": json.dumps(levels), "variants": json.dumps(variant_changes(models))}

@@ -49,7 +49,16 @@ class Rates:
             "cost_usd": cost,
             "energy_j": share * _or_nan(self.watts),
             "interpolated": np.broadcast_to(answer.interpolated, answer.runtime_s.shape).copy(),
+            **per_million(cost, prompt, output * completions),
         }
+
+
+def per_million(usd: Any, prompt_tokens: Any, output_tokens: Any) -> dict[str, Any]:
+    """The whole cost, spread over all tokens and over the output alone."""
+    return {
+        "usd_per_million_tokens": _MILLION * usd / (prompt_tokens + output_tokens),
+        "usd_per_million_output_tokens": _MILLION * usd / np.where(output_tokens > 0, output_tokens, np.nan),
+    }
 
 
 def _or_nan(rate: float | None) -> float:

@@ -69,7 +69,7 @@ def configured_prices(run_dir: Path) -> Entries:
 
     shipped_then = max([shipped_prices(), *EARLIER_LISTS], key=untouched)
     command = manifest.starts[-1].command if manifest.starts else ""
-    own = {}
+    own = dict(manifest.prices)
     for name, price in stored.items():
         original = shipped_then.get(name, Price())
         # A value that was typed is the user's, even if it is the shipped one.

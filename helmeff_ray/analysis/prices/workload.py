@@ -1,5 +1,6 @@
 """Many requests at once, in memory that does not grow with the work done on each."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from helmeff_ray.analysis.fits.samples import Floats
+from helmeff_ray.analysis.prices.costs import per_million
+from helmeff_ray.analysis.prices.percentiles import Distribution
 
 _CHUNK = 100_000
 _INT32_BITS = 32
@@ -20,12 +23,21 @@ _BATCH_TIMES = ("runtime_s", "low_s", "high_s")
 # These are one request's share already.
 _COSTS = ("gpu_s", "cost_usd", "energy_j")
 _SUMMED = (*_BATCH_TIMES, *_FLAGS, *_COSTS)
+# What one request waits. The totals give their percentiles.
+_WAITS, _PERCENTILES = ("runtime_s", "first_token_s", "token_s"), (50, 95, 99)
 
 Figures = dict[str, NDArray[Any]]
 # The figures of requests with these prompt and output lengths.
 Pricer = Callable[[Floats, Floats], Figures]
 # The pricer for a batch size.
 PricerAt = Callable[[int], Pricer]
+
+
+def _percentile_column(name: str, percent: int) -> str:
+    return f"{name.removesuffix('_s')}_p{percent}_s"
+
+
+PERCENTILE_COLUMNS = tuple(_percentile_column(name, percent) for name in _WAITS for percent in _PERCENTILES)
 
 
 @dataclass(frozen=True)
@@ -70,7 +82,8 @@ class Workload:
 
     def totals(self, pricer_at: PricerAt, batch_size: int, completions: int) -> dict[str, Any]:
         """Every request shares the fit's error, so the ends of their intervals add up."""
-        sums = self._sums(pricer_at, batch_size)
+        times = {name: Distribution() for name in _WAITS}
+        sums = self._sums(pricer_at, batch_size, times)
         totals: dict[str, Any] = {
             "requests": round(sums["requests"]),
             "total_prompt_tokens": round(sums["prompt_tokens"]),
@@ -84,12 +97,16 @@ class Workload:
             totals[f"{flag}_requests"] = round(sums[flag])
         totals["tokens_per_s"] = sums["output_tokens"] * completions / sums["runtime_s"]
         totals |= {f"total_{name}": sums[name] for name in _COSTS}
+        totals |= {"first_token_s": times["first_token_s"].mean(), "token_s": times["token_s"].mean()}
+        totals |= per_million(sums["cost_usd"], sums["prompt_tokens"], sums["output_tokens"] * completions)
+        for name, percent in itertools.product(_WAITS, _PERCENTILES):
+            totals[_percentile_column(name, percent)] = times[name].percentile(percent)
         if self.batch_sizes is not None:
             totals["min_batch_size"] = int(self.batch_sizes.min())
             totals["batch_size"] = int(self.batch_sizes.max())
         return {name: None if math.isnan(value) else value for name, value in totals.items()}
 
-    def _sums(self, pricer_at: PricerAt, batch_size: int) -> dict[str, float]:
+    def _sums(self, pricer_at: PricerAt, batch_size: int, times: dict[str, Distribution]) -> dict[str, float]:
         sums = dict.fromkeys(("requests", "prompt_tokens", "output_tokens", *_SUMMED), 0.0)
         for part, figures in self._chunks(pricer_at, batch_size):
             prompt, output = self.prompt_tokens[part], self.output_tokens[part]
@@ -101,6 +118,8 @@ class Workload:
             for name in _SUMMED:
                 weights = batches if name in _BATCH_TIMES else counts
                 sums[name] += float((figures[name] * weights).sum())
+            for name, distribution in times.items():
+                distribution.add(figures[name], counts)
         return sums
 
     def _chunks(self, pricer_at: PricerAt, batch_size: int) -> Iterator[tuple[slice, Figures]]:

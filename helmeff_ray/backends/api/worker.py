@@ -13,6 +13,7 @@ from helmeff_ray.backends.api.dialect import Json, Request
 from helmeff_ray.backends.api.keys import without_secrets
 from helmeff_ray.backends.api.prompts import Prompt, TextPrompts
 from helmeff_ray.backends.api.reading import read_exchange
+from helmeff_ray.config.fields import merged
 from helmeff_ray.specs import DialectSpec
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.endpoint import Endpoint
@@ -62,7 +63,7 @@ class ApiWorker:
             body.pop("stream_options", None)
         if self._cap_field and "max_tokens" in body:
             body[self._cap_field] = body.pop("max_tokens")
-        return _merged(body | ({"ignore_eos": True} if self._force_length else {}), self._endpoint.body)
+        return merged(body | ({"ignore_eos": True} if self._force_length else {}), self._endpoint.body)
 
     async def measure(self, cell: Cell) -> list[Attempt]:
         """As many requests at once as the cell's concurrency."""
@@ -114,10 +115,3 @@ class ApiWorker:
 
     async def close(self) -> None:
         await self._client.close()
-
-
-def _merged(ours: Json, theirs: Json) -> Json:
-    return ours | {
-        key: _merged(ours[key], value) if isinstance(ours.get(key), dict) and isinstance(value, dict) else value
-        for key, value in theirs.items()
-    }

@@ -52,6 +52,7 @@ SPEC = EngineSpec(
     copies_kv_heads=False,
     option_problems=_option_problems,
     model_problems=_model_problems,
+    options_path="helmeff_ray.backends.engine_options:of_megatron",
     expected_settings=graphs_as_wanted,
     stack_settings=("cuda_graphs", "layers"),
     fast_path_settings=("layers",),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from helmeff_ray.specs import EngineSpec
+from helmeff_ray.sweep.quantization import quantization_of
 
 if TYPE_CHECKING:
     from helmeff_ray.sweep.cells import Cell
@@ -34,7 +35,7 @@ def _expected_settings(target: "Target") -> dict[str, Any]:
     options = target.engine
     compilation = options.get("compilation_config")
     mode_is_off = isinstance(compilation, dict) and compilation.get("cudagraph_mode") in _GRAPHS_OFF
-    own_quantization = (target.model_config.get("quantization_config") or {}).get("quant_method")
+    own_quantization = (quantization_of(target.model_config) or {}).get("quant_method")
     return {
         "cuda_graphs": options.get("cuda_graphs", True) and not options.get("enforce_eager") and not mode_is_off,
         "kv_cache_dtype": options.get("kv_cache_dtype", "auto"),
@@ -55,6 +56,8 @@ SPEC = EngineSpec(
     option_problems=_option_problems,
     model_problems=_model_problems,
     cell_problem=_cell_problem,
+    options_path="helmeff_ray.backends.engine_options:of_vllm",
+    speculates=lambda target: bool(target.engine.get("speculative_config")),
     expected_settings=_expected_settings,
     stack_settings=(
         "cuda_graphs", "kv_cache_dtype", "quantization", "platform", "max_num_batched_tokens", "sized_for",

@@ -57,7 +57,8 @@ def predict(table: pa.Table) -> View:
     runtime = f"{'estimated ' * ('estimated' in first)}{'total ' * bool(total)}runtime"
     has_own_batches = len({row["batch_size"] for row in rows}) > 1
     shown = [
-        {"target": row["target"], "kind": if_varied(rows, row, "kind", "idealized")}
+        {"target": row["target"], "run": if_varied(rows, row, "run", first.get("run"))}
+        | {"kind": if_varied(rows, row, "kind", "idealized")}
         | {heading: row.get(column) or "" for column, heading in _LABELS.items()}
         | {
             "requests": f"{row['requests']:,}" if "requests" in row else "",
@@ -66,9 +67,12 @@ def predict(table: pa.Table) -> View:
             "batch": str(row["batch_size"]) if has_own_batches else "",
             runtime: units.duration(row[f"{total}runtime_s"]),
             "95% interval": _interval(row),
+            f"{'mean ' * bool(total)}first token": units.duration(row.get("first_token_s")),
+            "per token": units.duration(row.get("token_s")),
             "tokens/s": units.figure(row.get("tokens_per_s")),
             "GPU-seconds": units.figure(row[f"{total}gpu_s"]),
             "cost": units.dollars(row[f"{total}cost_usd"]),
+            "a million tokens": units.dollars(row.get("usd_per_million_tokens")),
             "energy": units.energy(row[f"{total}energy_j"]),
             "failed": units.percent(row["failure_rate"]) if row["failure_rate"] else "",
             "extrapolated": _flag(row, "extrapolated"),
@@ -77,13 +81,17 @@ def predict(table: pa.Table) -> View:
         for row in rows
     ]
     notes = [f"Requests served {_how_served(rows)}, not by a loaded server.", *_footnotes(rows)]
+    if any(row.get("usd_per_million_tokens") for row in rows):
+        notes.append("A million tokens counts prompt and output together.")
     if "scenario" in first or "group" in first:
         notes.append("Figures are means for one request, as in HELM; --format json has the totals too.")
     if "estimated" in first:
         fits = {True: "it fits", False: "it does not fit", None: "the device's memory is not known"}
-        error, memory = units.percent(first["left_out_error"]), units.figure(first["memory_per_gpu_gib"])
+        error = units.percent(first["left_out_error"])
         notes.append(f"Every figure is an estimate. Left-out architectures were missed by {error} on average.")
-        notes.append(f"It needs {memory} GiB a device: {fits[first['fits_in_memory']]}.")
+        for name, row in {row["target"]: row for row in rows}.items():
+            memory = units.figure(row["memory_per_gpu_gib"])
+            notes.append(f"{name} needs {memory} GiB a device: {fits[row['fits_in_memory']]}.")
     for row in {row["target"]: row for row in rows if row.get("training_energy_mwh")}.values():
         carbon = f" and {units.figure(row['training_co2_tonnes'])} t of CO2" if row["training_co2_tonnes"] else ""
         even = f", as much as {row['break_even_requests']:.2g} such requests" if row["break_even_requests"] else ""
@@ -92,7 +100,22 @@ def predict(table: pa.Table) -> View:
         )
     if len(table) > len(rows):
         notes.append(f"These are the first {len(rows):,} of {len(table):,} rows; --format csv gives all.")
-    return View(shown, below=["", *notes])
+    return View(shown, below=[*_percentiles(rows), "", *notes])
+
+
+def _percentiles(rows: list[Row]) -> list[View]:
+    if "runtime_p50_s" not in rows[0]:
+        return []
+    shown = [
+        {"target": row["target"], "run": if_varied(rows, row, "run", rows[0].get("run"))}
+        | {
+            f"{heading} p{percent}": units.duration(row[f"{name}_p{percent}_s"])
+            for name, heading in (("runtime", "runtime"), ("first_token", "first token"), ("token", "per token"))
+            for percent in (50, 95, 99)
+        }
+        for row in rows
+    ]
+    return [View(shown, above=[""])]
 
 
 def _share(row: Row, name: str) -> str:

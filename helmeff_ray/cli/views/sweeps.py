@@ -80,7 +80,19 @@ def _cost_models(rows: list[Row], table: pa.Table) -> View:
         if any(row["first_token_high_s"] or row["trials"] for row in fitted)
         else "HELM's method has no intervals."
     )
-    return View(shown, below=[*_providers(fitted, table), *(["", *_legend(fitted), margins] if fitted else [])])
+    legend = ["", *_legend(fitted), margins] if fitted else []
+    return View(shown, below=[*_providers(fitted, table), *_variants(table), *legend])
+
+
+def _variants(table: pa.Table) -> list[View]:
+    changes = json.loads(metadata(table, "variants"))
+    shown: dict[tuple[object, ...], dict[str, str]] = {}
+    for change in changes:
+        row = shown.setdefault(_batch(change), {"variant": change["target"], "against": change["base_target"]})
+        row["batch"] = if_varied(changes, change, "batch_size", 1)
+        row["completions"] = if_varied(changes, change, "completions", 1)
+        row[f"{change['phase']} time"] = f"{change['change_percent']:+.1f}% ({change['verdict']})"
+    return [View(list(shown.values()), [""])] if shown else []
 
 
 def fit(table: pa.Table) -> View:
@@ -130,9 +142,10 @@ def plan(table: pa.Table) -> View:
             "weights": row["weights"] or "",
             "on a GPU": _LOOPS[row["cuda_graphs"]],
             "size": units.parameters(row["parameters"]),
+            "active": units.parameters(row["active_parameters"]) * (row["active_parameters"] != row["parameters"]),
             "tp": if_varied(rows, row, "tp", 1),
             "pp": if_varied(rows, row, "pp", 1),
-            "GPUs": str(row["gpus"]),
+            "GPUs": "?" if row["gpus"] is None else str(row["gpus"]),
             "GiB each": str(row["memory_per_gpu_gib"] or ""),
             "cells": str(row["cells"]),
             "trials": f"{row['trials']:,}",
@@ -145,7 +158,7 @@ def plan(table: pa.Table) -> View:
         for row in rows
     ]
     trials, warmups = (sum(row[column] for row in rows) for column in ("trials", "warmups"))
-    widest = max(row["gpus"] for row in rows)
+    widest = max(row["gpus"] or 0 for row in rows)
     adaptive = metadata(table, "sampling") == "adaptive"
     lines: list[str | View] = [
         "",

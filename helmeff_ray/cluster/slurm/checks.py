@@ -33,10 +33,16 @@ def check_job(config: Config, targets: Sequence[Target]) -> None:
         load_text(config.prompts)
     if broken := [target for target in targets if target.error]:
         raise InputError(f"{broken[0].name}: {broken[0].error}")
-    request, wanted = request_of(slurm), _wanted_types(cluster)
-    cards = _cards(request, wanted)
-    if cluster.device == "cpu" or (not any(request.gpus) and cluster.device == "auto" and not wanted):
+    request = request_of(slurm)
+    if cluster.device == "cpu" or (not any(request.gpus) and cluster.device == "auto" and not cluster.accelerators):
         return
+    for wanted in cluster.accelerators or [None]:
+        own = [target for target in targets if target.accelerator == wanted]
+        _check_on_cards(own, request, cluster, [wanted] if wanted else [])
+
+
+def _check_on_cards(targets: Sequence[Target], request: Request, cluster: Cluster, wanted: Sequence[str]) -> None:
+    cards = _cards(request, wanted, also_wanted=cluster.accelerators)
     if cluster.gpu_memory_gib:
         _require_fit(targets, request, cluster.gpu_memory_gib)
     elif cards:
@@ -52,11 +58,7 @@ def check_job(config: Config, targets: Sequence[Target]) -> None:
         _require_fit(targets, request, None)
 
 
-def _wanted_types(cluster: Cluster) -> tuple[str, ...]:
-    return (cluster.accelerator,) if cluster.accelerator else ()
-
-
-def _cards(request: Request, wanted: Sequence[str]) -> list[Card]:
+def _cards(request: Request, wanted: Sequence[str], also_wanted: Sequence[str]) -> list[Card]:
     """Those that the sweep could run on. Empty if they are unknown."""
     cards = possible_cards(request.gpu_types, request.constraint, wanted)
     if not cards and not request.gpu_types:
@@ -71,7 +73,8 @@ def _cards(request: Request, wanted: Sequence[str]) -> list[Card]:
         raise InputError(
             f"The sweep asks for {asked} GPUs, and the job asks Slurm for {named}. Add cluster.accelerator={other}."
         )
-    log.warning("The job may be given %s GPUs, and the sweep uses only %s.", other, asked)
+    if other not in {family(gpu) for gpu in map(datasheet, also_wanted) if gpu}:
+        log.warning("The job may be given %s GPUs, and the sweep uses only %s.", other, asked)
     return [card for card in cards if card not in others]
 
 

@@ -15,6 +15,7 @@ from helmeff_ray.interop.columns import Column, candidates, check_choices, locat
 from helmeff_ray.interop.tabular import parquet
 from helmeff_ray.interop.tabular.delimited import Delimited
 from helmeff_ray.interop.tabular.failures import SIGNALS, Failures, Signal, UnknownVerdict, locate_signals
+from helmeff_ray.interop.tabular.in_memory import InMemory
 from helmeff_ray.interop.tabular.json_records import JsonRecords, is_json
 from helmeff_ray.interop.tabular.source import CountWanted, Source
 from helmeff_ray.interop.tabular.values import Faults, read_cells
@@ -89,9 +90,11 @@ class RequestTable:
         return [*notes, f"ignored columns: {shown}"]
 
 
-def read_table(path: Path, wanted: Sequence[Column], chosen: Mapping[str, str]) -> RequestTable:
+def read_table(path: Path | InMemory, wanted: Sequence[Column], chosen: Mapping[str, str]) -> RequestTable:
     """`chosen` maps the name of a column to the user's heading for it."""
     check_choices(chosen, [one.name for one in wanted] + [signal.name for signal in SIGNALS])
+    if isinstance(path, InMemory):
+        return _read(Path("workload"), path, wanted, chosen)
 
     def count_required(headings: Sequence[str]) -> int:
         return sum(bool(candidates(headings, column, chosen)) for column in wanted if column.required)

@@ -1,0 +1,47 @@
+"""A model's anatomy from its config. Importing transformers takes seconds, so answers are remembered.
+
+Those of the shipped models are in conf/sizes.json, which `make sizes` writes.
+"""
+
+import functools
+import importlib.metadata
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from helmeff_ray.assets.cache import fingerprint, remembered
+from helmeff_ray.resources import shipped
+from helmeff_ray.sweep.anatomy import Anatomy, Unsizable
+
+ANATOMY = TypeAdapter(Anatomy)
+SHIPPED_SIZES = shipped("conf") / "sizes.json"
+
+
+@functools.cache
+def _shipped_sizes() -> dict[str, Any]:
+    return {entry["config"]: entry["anatomy"] for entry in json.loads(SHIPPED_SIZES.read_text()).values()}
+
+
+def anatomy_of(fields: Mapping[str, Any]) -> Anatomy:
+    """From the fields of a config.json. Raises Unsizable."""
+    if not isinstance(fields.get("model_type"), str):
+        raise Unsizable("its config names no model_type")
+    found = _shipped_sizes().get(fingerprint(fields))
+    if found is None:
+        versions = [importlib.metadata.version(name) for name in ("transformers", "helmeff_ray")]
+        found = remembered("sizes", [versions, fields], lambda: dissected(fields))
+    if isinstance(found, str):
+        raise Unsizable(found)
+    return ANATOMY.validate_python(found)
+
+
+def dissected(fields: Mapping[str, Any]) -> Any:
+    """As JSON: the anatomy, or the reason why there is none."""
+    from helmeff_ray.backends.sizing.meta_device import dissect
+
+    try:
+        return ANATOMY.dump_python(dissect(fields), mode="json")
+    except Unsizable as error:
+        return str(error)

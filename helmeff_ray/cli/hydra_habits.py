@@ -1,0 +1,57 @@
+"""Hydra's own flags: --multirun, --cfg and --info."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import yaml
+
+from helmeff_ray.config.load import load_config
+from helmeff_ray.config.multirun import combinations
+from helmeff_ray.errors import InputError, suggest
+from helmeff_ray.resources import config_groups, shipped
+
+log = logging.getLogger(__name__)
+
+Words = tuple[str, ...]
+
+
+def multirun(words: Words, config_dir: str | None, execute: Callable[[Words], int]) -> int:
+    """Each run gets a numbered folder. All are checked before the first begins, and the worst exit code is returned."""
+    from helmeff_ray.verbs.prepare import run_dir_of
+
+    runs = combinations(words)
+    configs = [load_config(run, config_dir) for run in runs]
+    parent, codes = run_dir_of(configs[0]), []
+    for number, (run, config) in enumerate(zip(runs, configs, strict=True)):
+        log.info("#%d : %s", number, " ".join(word for word in run if word not in words))
+        codes.append(execute((*run, f"run_dir={Path(config.run_dir or parent, str(number))}")))
+    return max(codes)
+
+
+def config_text(words: Words, config_dir: str | None, package: str | None) -> str:
+    """Always resolved. A secret stays a reference."""
+    tree = load_config(words, config_dir).model_dump(mode="json")
+    for key in package.split(".") if package else ():
+        if not isinstance(tree, dict) or key not in tree:
+            raise InputError(
+                f"--package: there is no {package}. {suggest(key, tree if isinstance(tree, dict) else ())}"
+            )
+        tree = tree[key]
+    return (f"# @package {package}\n" if package else "") + yaml.safe_dump(tree, sort_keys=False)
+
+
+def info_text(words: Words, config_dir: str | None, subject: str) -> str:
+    folders = [shipped("conf"), *([Path(config_dir)] if config_dir else [])]
+    chosen = [word for word in words if word.lstrip("+").partition("=")[0] in config_groups()]
+    sections = {
+        "searchpath": ("Config search path", "".join(f"{folder}\n" for folder in folders)),
+        "groups": (
+            "Config groups",
+            "".join(f"{name}: {', '.join(files)}\n" for name, files in config_groups().items()),
+        ),
+        "defaults": ("Chosen on the command line", "".join(f"{word}\n" for word in chosen or ["+sweep=quick"])),
+        "config": ("Config", config_text(words, config_dir, None)),
+    }
+    shown = sections.values() if subject == "all" else [sections[subject.removesuffix("-tree")]]
+    return "\n".join(f"{title}\n{'*' * len(title)}\n{text}" for title, text in shown)

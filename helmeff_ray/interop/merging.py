@@ -1,0 +1,121 @@
+"""Run folders become one. Like set-ups share a target; unlike ones are kept apart."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from helmeff_ray.analysis.prices.sources import configured_prices
+from helmeff_ray.errors import InputError
+from helmeff_ray.store.manifest import Manifest, Origin, TargetRecord, read_manifest
+from helmeff_ray.store.set_up import SetUp
+from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.writer import is_being_written
+
+
+def is_run_folder(path: Path) -> bool:
+    return (path / "manifest.json").is_file()
+
+
+@dataclass
+class Merge:
+    """Adds to a manifest, and collects the rows that go with it."""
+
+    manifest: Manifest
+    # The rows that the folder has already, and those to be added.
+    stored: pa.Table
+    trials: list[pa.Table] = field(default_factory=list)
+    # By source, the name that each of its targets has here.
+    names: dict[Path, dict[str, str]] = field(default_factory=dict)
+    notes: list[tuple[str, str]] = field(default_factory=list)
+
+    def add_runs(self, run_dirs: Sequence[Path]) -> None:
+        for run_dir in run_dirs:
+            if is_being_written(run_dir):
+                raise InputError(f"{run_dir} is being written to. Wait for its sweep, or name another --out.")
+            self._add(run_dir, read_manifest(run_dir))
+
+    def _add(self, run_dir: Path, source: Manifest) -> None:
+        trials, self.names[run_dir] = read_trials(run_dir), {}
+        for name, record in source.targets.items():
+            rows = trials.filter(pc.field("target") == name)
+            self.names[run_dir][name] = self._add_target(name, record.model_copy(deep=True), rows, run_dir)
+        for entry, price in configured_prices(run_dir).items():
+            if self.manifest.prices.setdefault(entry, price) != price:
+                self.notes.append((entry, f"{run_dir} has another price for it, which is not used; see --prices"))
+        own = source.model_dump(exclude={"targets", "merged", "prices"})
+        self.manifest.merged += [
+            *source.merged,
+            Origin(folder=run_dir.resolve().name, names=self.names[run_dir], **own),
+        ]
+        self.manifest.hardware += [node for node in source.hardware if node not in self.manifest.hardware]
+
+    def _add_target(self, name: str, record: TargetRecord, rows: pa.Table, run_dir: Path) -> str:
+        self._refuse_repeats(name, rows, run_dir)
+        earlier = self.manifest.targets.get(name)
+        if earlier and not (unlike := _differences(earlier, record)):
+            self.trials.append(self._after(name, earlier, rows))
+            _join(earlier, record)
+            self.notes.append((name, f"joined with its trials from {run_dir}, which has the same set-up"))
+            return name
+        if earlier:
+            new_name = self._free_name(f"{name}/{run_dir.resolve().name}")
+            self.notes.append((name, f"that of {run_dir} is kept apart as {new_name}, since {unlike[0]}"))
+            rows, name = _renamed(rows, name, new_name), new_name
+        self.manifest.targets[name] = record
+        self.trials.append(rows)
+        return name
+
+    def _free_name(self, name: str) -> str:
+        numbered = (f"{name}-{number}" if number > 1 else name for number in range(1, len(self.manifest.targets) + 2))
+        return next(free for free in numbered if free not in self.manifest.targets)
+
+    def _rows_of(self, name: str) -> pa.Table:
+        return pa.concat_tables([self.stored, *self.trials]).filter(pc.field("target") == name)
+
+    def _refuse_repeats(self, name: str, rows: pa.Table, run_dir: Path) -> None:
+        """The same trials twice would halve the doubt, and add no knowledge."""
+        started = rows["started_at"].drop_null()
+        identity = "started_at" if len(started) else "runtime_s"
+        ours, theirs = self._rows_of(name)[identity].drop_null(), rows[identity].drop_null()
+        repeated = pc.is_in(theirs, ours.combine_chunks())
+        if len(theirs) and (pc.any if len(started) else pc.all)(repeated).as_py():
+            raise InputError(f"{run_dir} has trials of {name} that are merged already. Name each run once.")
+
+    def _after(self, name: str, earlier: TargetRecord, rows: pa.Table) -> pa.Table:
+        """Attempts, bursts and loads are numbered on from the earlier run's."""
+        last_attempt = pc.max(self._rows_of(name)["attempt"]).as_py() or 0
+        for column, offset in {"attempt": last_attempt, "burst": last_attempt, "load": len(earlier.loads)}.items():
+            rows = _with(rows, column, pc.add(rows[column], offset))
+        return _with(rows, "trial_id", pc.binary_join_element_wise(rows["trial_id"], str(last_attempt), "+"))
+
+
+def _differences(earlier: TargetRecord, later: TargetRecord) -> list[str]:
+    if earlier.helm_model or later.helm_model:
+        return ["a cost model in HELM's format has no trials to join"]
+    if earlier.settings.get("backend") == "imported" or not (earlier.environment and later.environment):
+        return ["no record says that its set-up is the same"]
+    found = SetUp.of(earlier).differences(SetUp.of(later))
+    return found or ([] if earlier.caveat == later.caveat else [f"its caveat is {json.dumps(later.caveat)}"])
+
+
+def _join(earlier: TargetRecord, later: TargetRecord) -> None:
+    earlier.loads += later.loads
+    earlier.trials_done += later.trials_done
+    earlier.trials_planned += later.trials_planned
+    earlier.warn(*later.warnings)
+    for reason, cells in later.skipped_cells.items():
+        earlier.skipped_cells[reason] = list(dict.fromkeys([*earlier.skipped_cells.get(reason, []), *cells]))
+
+
+def _with(rows: pa.Table, name: str, values: pa.ChunkedArray) -> pa.Table:
+    index = rows.column_names.index(name)
+    return rows.set_column(index, rows.field(index), values.cast(rows.field(index).type))
+
+
+def _renamed(rows: pa.Table, old: str, new: str) -> pa.Table:
+    rows = _with(rows, "target", pa.repeat(new, len(rows)))
+    return _with(rows, "trial_id", pc.replace_substring(rows["trial_id"], old, new, max_replacements=1))

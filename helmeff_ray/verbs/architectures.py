@@ -1,0 +1,30 @@
+"""The model that `--arch` names, for the verbs that reason about its shape."""
+
+from typing import NamedTuple
+
+from helmeff_ray.analysis.estimates.physical import missing_term
+from helmeff_ray.assets.architectures import config_fields
+from helmeff_ray.backends.sizing import anatomy_of
+from helmeff_ray.errors import InputError
+from helmeff_ray.sweep.anatomy import Anatomy, Unsizable
+from helmeff_ray.sweep.architecture import Architecture
+from helmeff_ray.sweep.quantization import quantization_of
+from helmeff_ray.verbs.tables import PathLike
+
+
+class Described(NamedTuple):
+    shape: Architecture
+    anatomy: Anatomy
+
+
+def described(arch: PathLike) -> Described:
+    """Refuses what the physical model would have to guess at."""
+    fields = config_fields(arch)
+    try:
+        anatomy = anatomy_of(fields)
+    except Unsizable as error:
+        raise InputError(f"{arch} cannot be sized, since {error}.") from error
+    if feature := "quantized weights" if quantization_of(fields) else missing_term(anatomy):
+        raise InputError(f"{arch} has {feature}, which the physical model has no term for. Measure it with a sweep.")
+    assert anatomy.shape is not None
+    return Described(anatomy.shape, anatomy)

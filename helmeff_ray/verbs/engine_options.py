@@ -1,0 +1,80 @@
+"""Holds `model.NAME.engine` against the engine itself, so that a typing mistake does not wait in a queue."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import logging
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+from helmeff_ray.assets.cache import remembered
+from helmeff_ray.errors import InputError, suggest
+from helmeff_ray.runner.child import Child, ChildDied
+from helmeff_ray.runner.devices import ENGINES_ON_LOOPBACK
+from helmeff_ray.specs import EngineSpec, Option
+from helmeff_ray.sweep.target import Target
+from helmeff_ray.verbs.tables import warn_once
+
+log = logging.getLogger(__name__)
+
+_IMPORT_TIMEOUT_S = 300
+_ENGINE_PACKAGES = ("vllm", "megatron-core", "transformers")
+
+
+class _Asker:
+    """In a process of its own, since importing an engine changes global state."""
+
+    def options(self, path: str, model_type: str) -> Any:
+        return pkgutil.resolve_name(path)(model_type)
+
+
+def check_engine_options(targets: Sequence[Target]) -> None:
+    unchecked = []
+    for target in targets:
+        spec = target.spec
+        if not (isinstance(spec, EngineSpec) and spec.options_path and target.options_for_engine):
+            continue
+        if spec.extra and importlib.util.find_spec(spec.extra) is None:
+            unchecked.append((target.name, f"its engine options are not checked, as {spec.name} is not installed here"))
+            continue
+        try:
+            known = _known_options(spec.options_path, "" if spec.extra else str(target.model_config.get("model_type")))
+        except (ChildDied, TimeoutError) as error:
+            unchecked.append((target.name, f"its engine options are not checked, as {spec.name} fails here ({error})"))
+            continue
+        for name, value in target.options_for_engine.items():
+            if problem := _problem(target, name, value, known):
+                raise InputError(f"{target.name}: {problem}")
+    warn_once(unchecked)
+
+
+@functools.cache
+def _known_options(path: str, model_type: str) -> dict[str, Option]:
+    def ask() -> Any:
+        log.info("Asking the engine for its options. This takes some seconds, once.")
+        child = Child(_Asker, ENGINES_ON_LOOPBACK | {"VLLM_NO_USAGE_STATS": "1"})
+        try:
+            return child.call("options", path, model_type).result(_IMPORT_TIMEOUT_S)
+        finally:
+            child.kill()
+
+    versions = [found.version for name in _ENGINE_PACKAGES for found in importlib.metadata.distributions(name=name)]
+    return remembered("engine-options", [path, model_type, versions], ask)
+
+
+def _problem(target: Target, name: str, value: Any, known: dict[str, Option]) -> str | None:
+    if name not in known:
+        hint = suggest(name, known)
+        return f"{target.backend} has no option engine.{name}.{f' {hint}' if hint.endswith('?') else ''}"
+    option = known[name]
+    if isinstance(value, list) and not option["takes_list"]:
+        words = " ".join(f"model.{target.model}.variants.{_as_name(one)}.engine.{name}={one}" for one in value[:2])
+        return f"engine.{name} takes one value. To measure several, make each a variant: {words}"
+    if option["choices"] and value is not None and str(value) not in option["choices"]:
+        return f"engine.{name} cannot be {value}. {suggest(str(value), option['choices'])}"
+    return None
+
+
+def _as_name(value: Any) -> str:
+    return "".join(letter if letter.isalnum() else "_" for letter in str(value))
