@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from helmeff_ray.config.endpoint import EndpointKeys
 from helmeff_ray.config.fields import Axis, Count, Positive, Section, Tokens, merged
 from helmeff_ray.config.prices import Price, TokenPrice, Training
+from helmeff_ray.config.score import Score
 from helmeff_ray.config.slurm import Slurm
 from helmeff_ray.errors import suggest
 from helmeff_ray.registry import shipped_specs
@@ -196,3 +197,4 @@ class Config(Section):
     prompts: Prompts = Prompts()
     cluster: Cluster = Cluster()
     slurm: Slurm = Slurm()
+    score: Score | None = None

@@ -11,6 +11,7 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.store.files import read_json, write_atomically
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.target import Target
+from helmeff_ray.sweep.traffic import Arrivals, Purpose
 
 FORMAT_VERSION = 1
 
@@ -56,6 +57,42 @@ class Load(Record):
     sizes: dict[str, int] = {}
 
 
+class StageRecord(Record):
+    """A stage of load that is finished. Its requests are in load/."""
+
+    at: str = Field(default_factory=now)
+    # None where an imported file does not say.
+    arrivals: Arrivals | None = None
+    purpose: Purpose = "load"
+    # Requests a second as they were offered, or the number of users.
+    rate: float | None = None
+    concurrency: int | None = None
+    seconds: float | None = None
+    shared_prefix: float = 0.0
+    # Stands for the lengths and times that were asked for, so that a resume can tell another workload.
+    asked: str | None = None
+    # Whether the client fell behind, so that its times are partly the client's own.
+    client_limited: bool = False
+    warnings: list[str] = []
+    requests: int = 0
+    file: str | None = None
+    crc32: int | None = None
+    # In place of a file, where another tool kept no more: docs/load.md lists the keys.
+    summary: dict[str, float] = {}
+
+    @property
+    def is_open_loop(self) -> bool:
+        return self.arrivals != "users" and self.purpose != "probe"
+
+
+class ServerLimits(Record):
+    """What a server's scheduler may not pass. None is what nobody has said."""
+
+    step_tokens: int | None = None
+    max_sequences: int | None = None
+    kv_cache_tokens: int | None = None
+
+
 class TargetRecord(Record):
     settings: dict[str, Any]
     state: TargetState = "waiting"
@@ -82,6 +119,9 @@ class TargetRecord(Record):
     trials_done: int = 0
     trials_planned: int = 0
     loads: list[Load] = []
+    stages: dict[str, StageRecord] = {}
+    # As its server or the user stated them.
+    limits: ServerLimits = ServerLimits()
 
     @property
     def engine_settings(self) -> dict[str, Any]:

@@ -1,0 +1,7 @@
+"""The keys of `+sweep=score`."""
+
+from helmeff_ray.config.fields import Section
+
+
+class Score(Section):
+    pass
