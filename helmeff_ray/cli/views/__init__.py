@@ -1,6 +1,6 @@
 """Each verb's table, as a person reads it."""
 
-from helmeff_ray.cli.views import answers, comparisons, doctor, sweeps
+from helmeff_ray.cli.views import answers, comparisons, doctor, importing, sweeps, tradeoff
 
 VIEWS = {
     "run": sweeps.run,
@@ -9,7 +9,7 @@ VIEWS = {
     "doctor": doctor.doctor,
     "submit": sweeps.submit,
     "status": sweeps.status,
-    "import_": sweeps.import_,
+    "import_": importing.import_,
     "fit": sweeps.fit,
     "export": sweeps.files,
     "report": sweeps.files,
@@ -18,5 +18,5 @@ VIEWS = {
     "compare": comparisons.compare,
     "utilization": answers.utilization,
     "hardware": answers.hardware,
-    "tradeoff": answers.tradeoff,
+    "tradeoff": tradeoff.tradeoff,
 }

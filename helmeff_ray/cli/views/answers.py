@@ -5,7 +5,7 @@ from collections import defaultdict
 import pyarrow as pa
 
 from helmeff_ray import units
-from helmeff_ray.cli.output import Row, View, if_varied, metadata
+from helmeff_ray.cli.output import Row, View, if_varied
 
 _MOST_ROWS = 2000
 _LABELS = {
@@ -21,7 +21,7 @@ def _interval(row: Row) -> str:
     return f"{units.duration(row['low_s'])} – {units.duration(row['high_s'])}" if row["high_s"] else ""
 
 
-def _flag(row: Row, name: str) -> str:
+def flag(row: Row, name: str) -> str:
     count = row.get(f"{name}_requests")
     return f"{units.percent(count / row['requests'])} of requests" if count else "yes" * row[name]
 
@@ -37,7 +37,7 @@ def _dated(row: Row) -> str:
     return f"{row['price_date']} ({row['price_source']})" if row["price_source"] else row["price_date"]
 
 
-def _footnotes(rows: list[Row]) -> list[str]:
+def footnotes(rows: list[Row]) -> list[str]:
     notes = []
     if dates := sorted({_dated(row) for row in rows if row["price_date"]}):
         notes.append(f"Prices are of {', '.join(dates)}; --gpu-usd-per-hour or --prices sets your own.")
@@ -75,12 +75,12 @@ def predict(table: pa.Table) -> View:
             "a million tokens": units.dollars(row.get("usd_per_million_tokens")),
             "energy": units.energy(row[f"{total}energy_j"]),
             "failed": units.percent(row["failure_rate"]) if row["failure_rate"] else "",
-            "extrapolated": _flag(row, "extrapolated"),
-            "interpolated": _flag(row, "interpolated"),
+            "extrapolated": flag(row, "extrapolated"),
+            "interpolated": flag(row, "interpolated"),
         }
         for row in rows
     ]
-    notes = [f"Requests served {_how_served(rows)}, not by a loaded server.", *_footnotes(rows)]
+    notes = [f"Requests served {_how_served(rows)}, not by a loaded server.", *footnotes(rows)]
     if any(row.get("usd_per_million_tokens") for row in rows):
         notes.append("A million tokens counts prompt and output together.")
     if "scenario" in first or "group" in first:
@@ -175,28 +175,3 @@ def hardware(table: pa.Table) -> View:
         "would divide the bandwidth by k, and leave memory and prefill as they are."
     )
     return View([], below=[*parts, limits])
-
-
-def tradeoff(table: pa.Table) -> View:
-    rows = table.to_pylist()
-    shown = [
-        {
-            "group": row["group"],
-            "HELM's model": row["helm_model"],
-            "target": row["target"],
-            "kind": if_varied(rows, row, "kind", "idealized"),
-            "metric": f"{row['metric']} ({row['split']})",
-            "score": units.figure(row["score"]),
-            "runtime": units.duration_with_margin(row["runtime_s"], row["high_s"]),
-            "cost": units.dollars(row["cost_usd"]),
-            "energy": units.energy(row["energy_j"]),
-            "instances": f"{row['num_instances']:,.0f}" if row.get("num_instances") else "",
-            "prompt": units.figure(row.get("num_prompt_tokens")),
-            "output": units.figure(row.get("num_output_tokens")),
-            "extrapolated": _flag(row, "extrapolated"),
-            "frontier": {True: "yes", False: "no", None: ""}[row["on_frontier"]],
-        }
-        for row in rows
-    ]
-    note = f"For one request. On the frontier, nothing else is better on both score and {metadata(table, 'against')}."
-    return View(shown, below=["", note, *_footnotes(rows)])

@@ -183,21 +183,6 @@ def plan(table: pa.Table) -> View:
     return View(shown, above=[metadata(table, "config")], below=lines)
 
 
-def import_(table: pa.Table) -> View:
-    shown = [
-        {
-            "target": row["target"],
-            "kind": row["kind"],
-            "device": row["device"] or "",
-            "GPUs": str(row["gpus"] or ""),
-            "trials": f"{row['trials']:,}" if row["trials"] else "",
-            "fit error": units.percent(row["fit_error"]),
-        }
-        for row in table.to_pylist()
-    ]
-    return View(shown, below=["", f"Results: {metadata(table, 'run_dir')}"])
-
-
 def files(table: pa.Table) -> View:
     lines = [
         f"Wrote {row['path']}" + (f" ({row['entries']:,} entries)" if row.get("entries", 1) != 1 else "")

@@ -1,0 +1,1 @@
+"""The flags of the larger verbs, and those that several share."""
