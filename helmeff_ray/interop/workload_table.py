@@ -17,7 +17,7 @@ from helmeff_ray.interop.tabular.reader import Mask, RequestTable, read_table
 _MOST_REQUESTS_A_ROW = 2_000_000_000
 # Compared with Python's own 0, a column would first be copied to 64 bits.
 _ZERO = pa.scalar(0, pa.int32())
-_COLUMNS = (
+COLUMNS = (
     # A row may lack both lengths, or have 0 for both, but that makes it idle.
     replace(PROMPT_TOKENS, least=0, may_be_blank=True),
     replace(OUTPUT_TOKENS, may_be_blank=True),
@@ -48,8 +48,8 @@ def read_workload(path: Path | InMemory, chosen: Mapping[str, str], batch_size: 
     return workload, notes
 
 
-def _read_rows(path: Path | InMemory, chosen: Mapping[str, str], batch_size: int) -> tuple[pa.Table, list[str]]:
-    table = read_table(path, _COLUMNS, chosen)
+def requests_in(table: RequestTable, verb: str) -> tuple[Mask, list[str]]:
+    """The rows that are requests, and notes on the others."""
     failed = table.failures.failed
     idle = _idle(table) & ~failed
     skipped = failed | idle
@@ -63,8 +63,14 @@ def _read_rows(path: Path | InMemory, chosen: Mapping[str, str], batch_size: int
         notes.append(f"{_share(idle)} skipped as failed or idle, with no tokens or a count of 0")
     if skipped.all():
         advice = " To pass over a column, give it no heading, as in --column status=" if failed.any() else ""
-        raise InputError(f"{table.path} has no request to price: {'; '.join(notes)}.{advice}")
-    rows = table.values.filter(~skipped) if skipped.any() else table.values
+        raise InputError(f"{table.path} has no request to {verb}: {'; '.join(notes)}.{advice}")
+    return ~skipped, notes
+
+
+def _read_rows(path: Path | InMemory, chosen: Mapping[str, str], batch_size: int) -> tuple[pa.Table, list[str]]:
+    table = read_table(path, COLUMNS, chosen)
+    kept, notes = requests_in(table, "price")
+    rows = table.values if kept.all() else table.values.filter(kept)
     if unanswered := pc.sum(pc.equal(rows["output_tokens"], _ZERO)).as_py():
         notes.append(
             f"output_tokens is 0 in {unanswered:,} of its rows, which are priced as reading the prompt; "

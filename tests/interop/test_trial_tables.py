@@ -122,7 +122,7 @@ def test_a_runs_own_table_keeps_its_chunk_times_and_who_answered(imported, cli, 
         first, *_, last = rows(tmp_path / source.stem)
         assert first["chunk_times_s"] == pytest.approx([0.02, 2 * records[0]["runtime_s"]])
         assert (first["answered_by"], last["answered_by"], last["chunk_times_s"]) == ("m-0613", None, None)
-        assert "a run's own table" in result.err and "ignored columns" not in result.err
+        assert ("a run's own table" in result.err) == (source.suffix == ".parquet") and "ignored" not in result.err
 
 
 def test_a_duration_is_not_taken_for_seconds(cli, tmp_path):

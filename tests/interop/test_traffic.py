@@ -1,0 +1,103 @@
+"""A workload's own arrival times."""
+
+import json
+from datetime import datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from helmeff_ray.errors import InputError
+from helmeff_ray.interop.tabular.in_memory import InMemory
+from helmeff_ray.interop.traffic import read_traffic
+
+
+@pytest.fixture
+def read(tmp_path):
+    def call(text, needs_times=None, **chosen):
+        (tmp_path / "t").write_text(text)
+        traffic, notes = read_traffic(tmp_path / "t", chosen, needs_times)
+        return traffic, "\n".join(notes)
+
+    return call
+
+
+def timed(heading, *times):
+    return "\n".join([f"{heading},isl,osl", *(f"{time},{10 + index},5" for index, time in enumerate(times))])
+
+
+@pytest.mark.parametrize(
+    ("heading", "times", "chosen", "said"),
+    [
+        ("arrival_s", (9.5, 7), {}, ""),
+        ("TIMESTAMP", ("2023-11-16 23:59:59.9999990", "2023-11-16 23:59:57.4999990"), {}, "dates and times"),
+        ("TIMESTAMP", ("2024-05-10 02:00:02.5+02:00", "2024-05-10 00:00:00+00:00"), {}, "dates and times"),
+        ("created_at", ("2024/05/10 00:00:02.5 UTC", "2024-05-10T00:00:00Z"), {}, "dates and times"),
+        ("timestamp", (1700000002.5, 1700000000), {}, "seconds since 1970"),
+        ("timestamp", (1700000002500, 1700000000000), {}, "milliseconds since 1970"),
+        ("ts", (1700000002500000000, 1700000000000000000), {}, "nanoseconds since 1970"),
+        ("startTimeMs", (2600, 100), {}, "as milliseconds"),
+        ("arrival_ms", (2600, 100), {}, "as milliseconds"),
+        ("when", (2600, 100), {"arrival_ms": "when"}, "as milliseconds"),
+        ("when", (3.5, 1), {"arrival_s": "when"}, "as seconds"),
+        ("when_ms", (2600, 100), {"arrival_s": "when_ms"}, "as milliseconds"),
+    ],
+)
+def test_times_are_sorted_from_zero_and_their_unit_is_said(read, heading, times, chosen, said):
+    traffic, notes = read(timed(heading, *times), **chosen)
+    assert traffic.arrival_s == pytest.approx([0, 2.5], abs=1e-6) and list(traffic.prompt_tokens) == [11, 10]
+    assert said in notes
+
+
+def test_mooncake_counts_milliseconds_and_a_look_alike_is_not_guessed(read):
+    records = [{"timestamp": ms, "input_length": 9, "output_length": 2, "hash_ids": [1]} for ms in (0, 1500)]
+    traffic, notes = read("\n".join(map(json.dumps, records)))
+    assert list(traffic.arrival_s) == [0, 1.5] and "Mooncake" in notes and "ignored columns: hash_ids" in notes
+    assert read("\n".join(json.dumps(record | {"turn": 1}) for record in records))[0].arrival_s is None
+
+
+def test_whole_seconds_are_spread_and_empty_requests_are_told(read):
+    lines = ["Timestamp,Request tokens,Response tokens", "5,9,0", "6,0,0", *["8,7,3"] * 50]
+    traffic, notes = read("\n".join(lines))
+    assert traffic.arrival_s[0] == 0 and traffic.output_tokens[0] == 1 and len(set(traffic.arrival_s)) == 51
+    assert 3 <= traffic.arrival_s[1] < 3.2 and 3.8 < traffic.arrival_s[-1] < 4
+    assert all(words in notes for words in ("BurstGPT", "the 50 that share one", "1 of 52 rows", "ask for one token"))
+
+
+def test_counts_become_requests_beside_times_only(read):
+    traffic, notes = read("arrival_s,isl,osl,count,batch_size\n2,8,1,3,4\n0,9,1,1,4")
+    assert (list(traffic.arrival_s), list(traffic.prompt_tokens)) == ([0, 2, 2, 2], [9, 8, 8, 8])
+    assert traffic.counts is None and "'batch_size' is not used" in notes
+    assert list(read("isl,osl,count\n8,1,3")[0].counts) == [3]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (timed("timestamp", 100, 2600), "could be in seconds or milliseconds"),
+        (timed("arrival_s", 1700000000000, 1700000002500), "holds milliseconds since 1970"),
+        (timed("arrival_s", 1, ""), "line 3: arrival_s is blank"),
+        (timed("timestamp", "01/02/2024 10:00"), "line 2: timestamp '01/02/2024 10:00' is unclear"),
+        (timed("timestamp", "2024-01-02 10:00:00", "2024-01-02 10:00:01Z"), "line 3: timestamp names its zone"),
+        ("stage,arrival_s,isl,osl\na,0,1,1\nb,0,1,1", "has 2 stages"),
+        ("arrival_s,isl,osl,count\n0,1,1,2000000000", "more than 50,000,000 requests"),
+    ],
+)
+def test_unclear_times_are_never_played(read, text, cause):
+    traffic, notes = read(text)
+    assert traffic.arrival_s is None and cause in notes
+    assert cause not in read(text, needs_times=False)[1]
+    with pytest.raises(InputError, match=cause):
+        read(text, needs_times=True)
+
+
+@pytest.mark.parametrize("start", [datetime(2024, 5, 1), timedelta(0)])
+def test_a_tables_own_types_of_time(start):
+    table = pa.table({"timestamp": [start, start + timedelta(seconds=1.25)], "isl": [1, 2], "osl": [1, 1]})
+    assert list(read_traffic(InMemory(table), {})[0].arrival_s) == [0, 1.25]
+
+
+def test_azures_trace(reference):
+    traffic, _ = read_traffic(reference / "traces/AzureLLMInferenceTrace_conv.csv", {})
+    assert len(traffic) == 19366 and traffic.arrival_s[1] == pytest.approx(4.314579, abs=1e-6)
+    assert (np.diff(traffic.arrival_s) >= 0).all()
