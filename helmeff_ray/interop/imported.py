@@ -8,12 +8,19 @@ from typing import Any
 import pyarrow as pa
 
 from helmeff_ray.config.prices import Training
-from helmeff_ray.store.manifest import TargetRecord
+from helmeff_ray.store.manifest import ServerLimits, StageRecord, TargetRecord
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
 
 # The shipped model entries, by name.
 Catalog = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass
+class ImportedStage:
+    record: StageRecord
+    # Load rows; None where only a summary is known.
+    rows: pa.Table | None
 
 
 @dataclass
@@ -24,6 +31,10 @@ class Imported:
     kind: str = "idealized"
     # Any of the columns of a trial. The rest are filled in when it is stored.
     trials: pa.Table | None = None
+    stages: dict[str, ImportedStage] = field(default_factory=dict)
+    limits: ServerLimits = field(default_factory=ServerLimits)
+    # Whether another file's trials under this name may be pooled with its own.
+    pools_trials: bool = False
     architecture: Architecture | None = None
     anatomy: Anatomy | None = None
     tp: int | None = None
@@ -50,6 +61,8 @@ class ImportOptions:
 
     columns: Mapping[str, str] = field(default_factory=dict)
     kind: str | None = None
+    # The name for each file's one target.
+    target: str | None = None
 
 
 @dataclass(frozen=True)

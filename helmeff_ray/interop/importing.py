@@ -6,9 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import pyarrow as pa
+
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.imported import Catalog, Imported, Importer, ImportOptions
+from helmeff_ray.interop.records import with_limits
 from helmeff_ray.interop.registry import sources_in
+from helmeff_ray.store.manifest import ServerLimits
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
 
@@ -19,17 +23,74 @@ class Found(NamedTuple):
     target: Imported
     source: Path
     importer: Importer
+    # The same target in further files, whose rows it has taken.
+    others: list["Found"]
 
 
 def read_targets(paths: Sequence[Path], options: ImportOptions) -> list[Found]:
     found = [
-        Found(target, source, importer)
+        Found(target, source, importer, [])
         for path in paths
         for source, importer in sources_in(path)
-        for target in importer.read(source, options)
+        for target in _named(importer.read(source, options), source, options.target)
     ]
+    found = _joined(found)
     _name_apart([one.target for one in found])
     return found
+
+
+def _named(targets: list[Imported], source: Path, name: str | None) -> list[Imported]:
+    if name is None:
+        return targets
+    if len(targets) > 1:
+        raise InputError(f"--target names one target, and {source} has {len(targets)}.")
+    for target in targets:
+        target.model = name if target.model == target.name else target.model
+        target.name, target.pools_trials = name, True
+    return targets
+
+
+def _joined(found: list[Found]) -> list[Found]:
+    """A load test often leaves a file for each stage."""
+    kept: list[Found] = []
+    for one in found:
+        first = next((other for other in kept if _can_join(other.target, one.target)), None)
+        if first is None:
+            kept.append(one)
+        else:
+            _join(first.target, one.target, one.source)
+            first.others.append(one)
+    return kept
+
+
+def _can_join(first: Imported, later: Imported) -> bool:
+    if first.name != later.name or first.helm_model or later.helm_model:
+        return False
+    return first.trials is None or later.trials is None or (first.pools_trials and later.pools_trials)
+
+
+def _join(first: Imported, later: Imported, source: Path) -> None:
+    for name in first.stages.keys() & later.stages.keys():
+        raise InputError(
+            f"Two files have the stage {name} of {first.name}, one of them {source}. "
+            "Import each once, with --target NAME if they are of different servers."
+        )
+    facts = [(first, later, name) for name in ("tp", "pp", "gpus", "dtype", "device")]
+    for ours, theirs, name in [*facts, *((first.limits, later.limits, name) for name in ServerLimits.model_fields)]:
+        values = {getattr(ours, name), getattr(theirs, name)} - {None}
+        if len(values) > 1:
+            raise InputError(f"{source} gives {first.name} another {name}. Import it apart, with --target NAME.")
+        setattr(ours, name, next(iter(values), None))
+    if first.trials is None:
+        first.trials, first.kind, first.pools_trials = later.trials, later.kind, later.pools_trials
+    elif later.trials is not None:
+        if first.kind != later.kind or first.trials.equals(later.trials):
+            raise InputError(f"{source} repeats trials of {first.name}, or has another kind. Import it apart.")
+        first.trials = pa.concat_tables([first.trials, later.trials], promote_options="permissive")
+    first.stages |= later.stages
+    first.notes += later.notes
+    if not (first.record and later.record):
+        first.notes.append("several files name it, and are taken to be of one server; --target NAME keeps one apart")
 
 
 def _name_apart(targets: list[Imported]) -> None:
@@ -54,7 +115,7 @@ def by_target(flag: str, given: T | Mapping[str, T] | None, found: Sequence[Foun
     for name in values.keys() - names - {""}:
         raise InputError(f"--{flag}: there is no target {name}. {suggest(name, names)}")
     chosen = {}
-    for target, _, _ in found:
+    for target, *_ in found:
         # The most specific name comes last, and wins.
         for name in ("", target.model, target.name):
             if name in values:
@@ -70,15 +131,19 @@ def apply_flags(
     scale: float | Mapping[str, float] | None,
     gpus: int | Mapping[str, int] | None,
     architectures: Mapping[str, tuple[Architecture, Anatomy]],
+    limits: ServerLimits,
     catalog: Callable[[], Catalog],
 ) -> None:
     """And then each format's own rules, which depend on them."""
     scales, gpu_counts = by_target("scale", scale, found), by_target("gpus", gpus, found)
     if not all(math.isfinite(value) and value > 0 for value in [*scales.values(), *gpu_counts.values()]):
         raise InputError("--scale and --gpus take numbers above 0.")
-    for target, source, importer in found:
+    for target, source, importer, _ in found:
+        if target.stages and target.name in scales:
+            raise InputError(f"--scale is for trials. Queues do not scale, and {source} holds stages of load.")
         if target.trials is None and target.name in scales:
             raise InputError(f"--scale is for trials, and {source} holds cost models.")
+        target.limits = with_limits(target.limits, limits)
         target.kind = kind or target.kind
         target.device = device or target.device
         target.architecture, target.anatomy = architectures.get(target.name, (target.architecture, None))

@@ -4,14 +4,18 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.analysis.prices.sources import configured_prices
 from helmeff_ray.errors import InputError
+from helmeff_ray.interop.imported import Imported, ImportedStage
+from helmeff_ray.interop.records import as_record, as_trials, with_limits
 from helmeff_ray.store.manifest import Manifest, Origin, TargetRecord, read_manifest
 from helmeff_ray.store.set_up import SetUp
+from helmeff_ray.store.stages import write_stage
 from helmeff_ray.store.trials import read_trials
 from helmeff_ray.store.writer import is_being_written
 
@@ -25,12 +29,60 @@ class Merge:
     """Adds to a manifest, and collects the rows that go with it."""
 
     manifest: Manifest
+    run_dir: Path
     # The rows that the folder has already, and those to be added.
     stored: pa.Table
     trials: list[pa.Table] = field(default_factory=list)
+    # By the names of a target and its stage, the rows to be written.
+    stages: dict[tuple[str, str], pa.Table] = field(default_factory=dict)
     # By source, the name that each of its targets has here.
     names: dict[Path, dict[str, str]] = field(default_factory=dict)
     notes: list[tuple[str, str]] = field(default_factory=list)
+
+    def add_imported(self, target: Imported, source: Path) -> None:
+        if target.trials is None and not (target.stages or target.helm_model or target.record):
+            raise InputError(f"{source} has nothing of {target.name} but warm-ups.")
+        record = as_record(target, source)
+        if earlier := self.manifest.targets.get(target.name):
+            self._extend(earlier, record, target)
+        else:
+            self.manifest.targets[target.name] = record
+        if target.trials is not None:
+            self.trials.append(as_trials(target))
+        for name, stage in target.stages.items():
+            self._add_stage(target.name, name, stage)
+
+    def _extend(self, earlier: TargetRecord, later: TargetRecord, target: Imported) -> None:
+        """A target may gain stages, and its first trials; what it has is never added to or replaced."""
+        taken = f"{self.run_dir} already has the target {target.name}"
+        has_trials = earlier.trials_done and target.trials is not None
+        if has_trials or earlier.helm_model or later.helm_model or not (earlier.stages or target.stages):
+            raise InputError(f"{taken}. Import into another folder.")
+        for name in earlier.stages.keys() & target.stages.keys():
+            raise InputError(f"{taken}, with the stage {name}. If this is another server's, give --target NAME.")
+        ours, theirs = _facts(earlier), _facts(later)
+        if target.gpus is None and target.tp is None and "gpus" in ours:
+            theirs.pop("gpus", None)  # It was only assumed.
+        for name in ours.keys() & theirs.keys():
+            if ours[name] != theirs[name]:
+                raise InputError(f"{taken}, whose {name} is {ours[name]} and not {theirs[name]}. Give --target NAME.")
+        earlier.environment = _stated(later.environment or {}) | _stated(earlier.environment or {})
+        earlier.settings |= {key: value for key, value in later.settings.items() if earlier.settings.get(key) is None}
+        earlier.limits, earlier.anatomy = with_limits(earlier.limits, later.limits), earlier.anatomy or later.anatomy
+        if target.trials is not None:
+            earlier.trials_done = earlier.trials_planned = later.trials_done
+            earlier.settings["kind"], earlier.caveat = target.kind, later.caveat
+        self.notes.append((target.name, f"added to what {self.run_dir} had of it, as of the same server"))
+
+    def _add_stage(self, target: str, name: str, stage: ImportedStage) -> None:
+        self.manifest.targets[target].stages[name] = stage.record
+        if stage.rows is not None:
+            self.stages[target, name] = stage.rows
+
+    def write_files(self) -> None:
+        """They count only once the manifest is saved. Raises OSError."""
+        for (target, name), rows in self.stages.items():
+            write_stage(self.run_dir, target, name, self.manifest.targets[target].stages[name], [rows])
 
     def add_runs(self, run_dirs: Sequence[Path]) -> None:
         for run_dir in run_dirs:
@@ -91,6 +143,16 @@ class Merge:
         for column, offset in {"attempt": last_attempt, "burst": last_attempt, "load": len(earlier.loads)}.items():
             rows = _with(rows, column, pc.add(rows[column], offset))
         return _with(rows, "trial_id", pc.binary_join_element_wise(rows["trial_id"], str(last_attempt), "+"))
+
+
+def _stated(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _facts(record: TargetRecord) -> dict[str, Any]:
+    """What must agree, where both of two files say it."""
+    found = {name: (record.environment or {}).get(name) for name in ("device", "dtype", "gpus")}
+    return _stated(found | record.limits.model_dump())
 
 
 def _differences(earlier: TargetRecord, later: TargetRecord) -> list[str]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.interop.imported import Imported
-from helmeff_ray.store.manifest import TargetRecord, scale_caveat
+from helmeff_ray.store.manifest import ServerLimits, TargetRecord, scale_caveat
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.sweep.cells import SERVED_ALONE
 from helmeff_ray.sweep.gpus import datasheet
@@ -42,6 +42,7 @@ def as_record(target: Imported, source: Path) -> TargetRecord:
         anatomy=target.anatomy,
         trials_done=trials,
         trials_planned=trials,
+        limits=target.limits,
     )
 
 
@@ -57,9 +58,15 @@ def _as_it_was(target: Imported, stored: TargetRecord, settings: dict[str, Any],
             "environment": (stored.environment or {}) | {key: value for key, value in found.items() if value},
             "anatomy": target.anatomy or stored.anatomy,
             "caveat": _caveat(target),
+            "limits": with_limits(stored.limits, target.limits),
+            "stages": {},
             "trials_done": min(trials, stored.trials_done),
         }
     )
+
+
+def with_limits(earlier: ServerLimits, later: ServerLimits) -> ServerLimits:
+    return earlier.model_copy(update=later.model_dump(exclude_none=True))
 
 
 def _gpus(target: Imported) -> int | None:

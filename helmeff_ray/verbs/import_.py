@@ -2,6 +2,7 @@ import shlex
 import socket
 from collections.abc import Mapping, Sequence
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,8 +14,7 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import ImportOptions
 from helmeff_ray.interop.importing import Found, apply_flags, by_target, read_targets
 from helmeff_ray.interop.merging import Merge, is_run_folder
-from helmeff_ray.interop.records import as_record, as_trials
-from helmeff_ray.store.manifest import Start, TargetRecord
+from helmeff_ray.store.manifest import ServerLimits, Start, TargetRecord
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.store.trials import read_trials
 from helmeff_ray.store.writer import RunWriter
@@ -34,22 +34,54 @@ def import_(
     scale: float | Mapping[str, float] | None = None,
     gpus: int | Mapping[str, int] | None = None,
     arch: PathLike | Mapping[str, PathLike] | None = None,
+    target: str | None = None,
+    kv_cache_tokens: int | None = None,
+    max_sequences: int | None = None,
+    step_tokens: int | None = None,
 ) -> pa.Table:
     """Measurements made elsewhere, and other runs, become a run folder or join one. One row per target.
 
     `scale`, `gpus` and `arch` are one value for every target, or values by the name of a target or a model.
+    `kv_cache_tokens`, `max_sequences` and `step_tokens` are the limits of the server that was under load.
     """
     if kind not in (None, "idealized", "denoised"):
         raise InputError("--kind takes idealized or denoised.")
     run_dirs, files = list[Path](), list[Path]()
     for path in folders(paths):
         (run_dirs if is_run_folder(path) else files).append(path)
-    flags = {"kind": kind, "column": columns, "device": device, "scale": scale, "gpus": gpus, "arch": arch}
+    flags: dict[str, object] = {
+        "kind": kind,
+        "column": columns,
+        "device": device,
+        "scale": scale,
+        "gpus": gpus,
+        "arch": arch,
+    }
+    flags["target"] = target
+    limits = {"kv_cache_tokens": kv_cache_tokens, "max_sequences": max_sequences, "step_tokens": step_tokens}
+    for name, value in limits.items():
+        flag = name.replace("_", "-")
+        if value is not None and not (isinstance(value, Integral) and value > 0):
+            raise InputError(f"--{flag} takes a whole number above 0.")
+        flags[flag] = value
     if not files and (given := [flag for flag, value in flags.items() if value is not None]):
         raise InputError(f"--{given[0]} is for files. A run folder is merged as it is.")
-    found = read_targets(files, ImportOptions(columns or {}, kind))
+    found = read_targets(files, ImportOptions(columns or {}, kind, target))
     shapes = {name: described(str(given)) for name, given in by_target("arch", arch, found).items()}
-    apply_flags(found, kind=kind, device=device, scale=scale, gpus=gpus, architectures=shapes, catalog=cache(catalog))
+    apply_flags(
+        found,
+        kind=kind,
+        device=device,
+        scale=scale,
+        gpus=gpus,
+        architectures=shapes,
+        limits=ServerLimits(**limits),
+        catalog=cache(catalog),
+    )
+
+    warn_once(
+        (part.source.name, note) for one in found for part in (one, *one.others) for note in part.target.source_notes
+    )
 
     out_dir = Path(out).expanduser()
     if any(out_dir.resolve() == run_dir.resolve() for run_dir in run_dirs):
@@ -58,7 +90,6 @@ def import_(
         names = _store(writer, found, run_dirs, _command(folders(paths), flags | {"out": out}))
         models = {model.target: model for model in fit_run(out_dir) if model.target in names}
 
-    warn_once((one.source.name, note) for one in found for note in one.target.source_notes)
     warn_once((one.target.name, note) for one in found for note in one.target.notes)
     warn_once((model.target, note) for model in models.values() for note in model.warnings)
     rows = (_row(name, writer.manifest.targets[name], models.get(name)) for name in names)
@@ -70,21 +101,23 @@ def _store(writer: RunWriter, found: list[Found], run_dirs: list[Path], command:
     manifest, out_dir = writer.manifest, writer.run_dir
     if manifest.config:
         raise InputError(f"{out_dir} holds a sweep. Import into another folder.")
-    records = {one.target.name: as_record(one.target, one.source) for one in found}
-    if taken := sorted(records.keys() & manifest.targets.keys()):
-        raise InputError(f"{out_dir} already has the target {taken[0]}. Import into another folder.")
-    manifest.targets |= records
-    merge = Merge(manifest, stored=read_trials(out_dir) if run_dirs else TRIALS.empty_table())
-    merge.trials += [as_trials(one.target) for one in found if one.target.trials is not None]
+    merge = Merge(manifest, out_dir, stored=read_trials(out_dir) if run_dirs else TRIALS.empty_table())
+    for one in found:
+        merge.add_imported(one.target, one.source)
     merge.add_runs(run_dirs)
     manifest.versions = versions()
     manifest.starts.append(Start(command=command, host=socket.gethostname()))
     try:
+        merge.write_files()
         writer.save_together(pa.concat_tables(merge.trials) if merge.trials else None)
     except OSError as error:
         raise InputError(f"Cannot write to {out_dir}: {error.strerror}.") from error
     warn_once(merge.notes)
-    return list(dict.fromkeys([*records, *(name for names in merge.names.values() for name in names.values())]))
+    return list(
+        dict.fromkeys(
+            [*(one.target.name for one in found), *(name for names in merge.names.values() for name in names.values())]
+        )
+    )
 
 
 def _row(name: str, record: TargetRecord, fitted: CostModel | None) -> dict[str, object]:
@@ -94,6 +127,8 @@ def _row(name: str, record: TargetRecord, fitted: CostModel | None) -> dict[str,
         "trials": record.trials_done,
         "fit_error": model.fit_error,
         "error": model.problem or record.error,
+        "stages": len(record.stages),
+        "requests": sum(stage.requests for stage in record.stages.values()),
     }
 
 

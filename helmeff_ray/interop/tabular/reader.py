@@ -2,7 +2,8 @@
 
 import gzip
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,17 +91,36 @@ class RequestTable:
         return [*notes, f"ignored columns: {shown}"]
 
 
-def read_table(path: Path | InMemory, wanted: Sequence[Column], chosen: Mapping[str, str]) -> RequestTable:
-    """`chosen` maps the name of a column to the user's heading for it."""
+def read_table(
+    path: Path | InMemory,
+    wanted: Sequence[Column],
+    chosen: Mapping[str, str],
+    source: Source | None = None,
+    finds_failures: bool = True,
+) -> RequestTable:
+    """`chosen` maps the name of a column to the user's heading for it. `source` is the file, if it is open already."""
     check_choices(chosen, [one.name for one in wanted] + [signal.name for signal in SIGNALS])
     if isinstance(path, InMemory):
-        return _read(Path("workload"), path, wanted, chosen)
+        return _read(Path("workload"), path, wanted, chosen, finds_failures)
+    source = source or open_table(path, lambda headings: count_required(headings, wanted, chosen))
+    with _reading(path):
+        return _read(path, source, wanted, chosen, finds_failures)
 
-    def count_required(headings: Sequence[str]) -> int:
-        return sum(bool(candidates(headings, column, chosen)) for column in wanted if column.required)
 
+def count_required(headings: Sequence[str], wanted: Sequence[Column], chosen: Mapping[str, str]) -> int:
+    return sum(bool(candidates(headings, column, chosen)) for column in wanted if column.required)
+
+
+def open_table(path: Path, count_wanted: CountWanted) -> Source:
+    """For a reader that must see the headings before it knows which columns it wants."""
+    with _reading(path):
+        return _open(path, count_wanted)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        return _read(path, _open(path, count_required), wanted, chosen)
+        yield
     except (pa.ArrowException, gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged or cut short ({describe(error, 200)}).") from error
     except OSError as error:
@@ -129,12 +149,14 @@ def _open(path: Path, count_wanted: CountWanted) -> Source:
     return JsonRecords(path, utf8, count_wanted) if is_json(utf8) else Delimited(path, utf8, count_wanted)
 
 
-def _read(path: Path, source: Source, wanted: Sequence[Column], chosen: Mapping[str, str]) -> RequestTable:
+def _read(
+    path: Path, source: Source, wanted: Sequence[Column], chosen: Mapping[str, str], finds_failures: bool
+) -> RequestTable:
     if not source.headings:
         raise InputError(f"{path} has no rows.")
     where = f"{path}{source.headings_place}"
     positions = locate(source.headings, wanted, chosen, where)
-    signals = locate_signals(source.headings, chosen, where)
+    signals = locate_signals(source.headings, chosen, where) if finds_failures else {}
     # A column of signals goes by its position, since a table may have several of one kind.
     signal_positions = {Column(str(position), str): position for position in signals}
     values, faults = _read_columns(source, positions | signal_positions)

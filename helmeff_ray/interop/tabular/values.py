@@ -119,6 +119,8 @@ def _parse(text: str, column: Column, decimal_comma: bool) -> Any:
         if text.lower() not in TRUE_WORDS | FALSE_WORDS:
             raise ValueError("is neither true nor false")
         return text.lower() in TRUE_WORDS
+    if column.most == math.inf and text.lower() in ("inf", "infinity"):
+        return math.inf
     if column.type is list:
         # In brackets as JSON has it, or with spaces as `export` writes it.
         items = text.strip("[]").replace(",", " ") if text.startswith("[") else text

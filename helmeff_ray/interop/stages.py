@@ -1,0 +1,108 @@
+"""Imported requests that were made under load, as stages."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from helmeff_ray.analysis.fits.samples import Floats
+from helmeff_ray.interop.imported import Imported, ImportedStage
+from helmeff_ray.interop.tabular.reader import Mask
+from helmeff_ray.serving.stage_summary import PERCENTILES, Limits, Requests, summarize
+from helmeff_ray.store.manifest import StageRecord
+from helmeff_ray.store.stages import as_load_rows
+
+WAITS = ("first_token", "token", "runtime")
+# Rounded times, and clocks that are read a moment apart, make neighbours overlap by this much.
+_SLACK_S, _SLACK_SHARE = 0.001, 0.02
+# Arrivals within this share of a request's runtime are one burst, and have no rate.
+_BURST_SHARE = 0.1
+_WARM_UP = re.compile(r"warm[\W_]?up", re.IGNORECASE)
+
+
+def floats_of(rows: pa.Table, name: str) -> Floats:
+    return rows[name].cast(pa.float64()).to_numpy()
+
+
+def overlapping(start_s: Floats, runtime_s: Floats, tick_s: float = 0) -> Mask:
+    """The requests that had company."""
+    order = np.argsort(start_s, kind="stable")
+    starts = start_s[order]
+    ends = starts + np.nan_to_num(runtime_s[order]) * (1 - _SLACK_SHARE) - _SLACK_S - tick_s
+    shared = np.zeros(len(starts), bool)
+    shared[order[1:]] = starts[1:] < np.maximum.accumulate(ends)[:-1]
+    shared[order[:-1]] |= starts[1:] < ends[:-1]
+    return shared
+
+
+def stage_name(record: StageRecord) -> str:
+    if record.concurrency:
+        return f"users-{record.concurrency}"
+    return f"{record.arrivals or 'rate'}-{record.rate:.4g}" if record.rate else "load"
+
+
+def add_stage(target: Imported, name: str, stage: ImportedStage) -> None:
+    """Names say what a stage was for. One that is taken gets a number."""
+    if _WARM_UP.search(name):
+        target.notes.append(f"the stage {name} is left out as a warm-up")
+        return
+    if name.lower().startswith("probe"):
+        stage.record.purpose = "probe"
+    free, number = name, 1
+    while free in target.stages:
+        number += 1
+        free = f"{name}-{number}"
+    target.stages[free] = stage
+
+
+def timed_stage(rows: pa.Table, record: StageRecord) -> ImportedStage:
+    """From rows with any of the columns of load rows. The record gains what their times tell."""
+    rows = as_load_rows(rows, "", "").sort_by("arrival_s")
+    count, span = len(rows), float(np.ptp(floats_of(rows, "arrival_s")))
+    if span > _BURST_SHARE * (pc.approximate_median(rows["runtime_s"]).as_py() or 0):
+        record.seconds = record.seconds or span * count / (count - 1)
+        if record.arrivals != "users" and record.purpose != "probe":
+            record.rate = record.rate or (count - 1) / span
+    record.requests = count
+    return ImportedStage(record, rows)
+
+
+def from_zero(rows: pa.Table) -> pa.Table:
+    """With the first arrival as the stage's start."""
+    start = pc.min(rows["arrival_s"])
+    for name in {"arrival_s", "sent_s"} & set(rows.column_names):
+        rows = rows.set_column(rows.column_names.index(name), name, pc.subtract(rows[name], start))
+    return rows
+
+
+def untimed_stage(rows: pa.Table, record: StageRecord) -> ImportedStage:
+    """Without arrival times nobody knows which requests ran together, so only their summary can be used."""
+    requests = replace(Requests.of(as_load_rows(rows, "", "")), arrival_s=np.zeros(len(rows)))
+    shown = summarize(requests, Limits(), open_loop=False)
+    figures = {key: shown[key] for key in ("requests", "failed")}
+    figures |= {f"{wait}_p{percent}_s": shown[f"{wait}_p{percent}_s"] for wait in WAITS for percent in PERCENTILES}
+    for wait in WAITS:
+        times = getattr(requests, f"{wait}_s")[requests.ok]
+        figures[f"{wait}_mean_s"] = None if np.isnan(times).all() else np.nanmean(times)
+    if requests.ok.any():
+        for name in ("prompt_tokens", "output_tokens"):
+            lengths = getattr(requests, name)[requests.ok]
+            figures |= {name: lengths.mean(), f"{name}_std": lengths.std()}
+    return summary_stage(figures, record)
+
+
+def summary_stage(figures: dict[str, Any], record: StageRecord) -> ImportedStage:
+    record.summary = {key: float(value) for key, value in figures.items() if value is not None and np.isfinite(value)}
+    record.requests = int(record.summary.get("requests", 0))
+    return ImportedStage(record, None)
+
+
+def mean_in_flight(summary: dict[str, float]) -> float | None:
+    """By Little's law, from means or else from medians."""
+    first, token, runtime = (summary.get(f"{wait}_mean_s", summary.get(f"{wait}_p50_s")) for wait in WAITS)
+    if runtime is None and first is not None and token is not None and "output_tokens" in summary:
+        runtime = first + token * (summary["output_tokens"] - 1)
+    return runtime * summary["requests_per_s"] if runtime and summary.get("requests_per_s") else None

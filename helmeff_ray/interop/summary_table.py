@@ -1,0 +1,185 @@
+"""A table with a row for each stage of a load test, which is all that many tools keep."""
+
+import math
+import re
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from helmeff_ray.errors import InputError
+from helmeff_ray.interop.clock import PER_SECOND, unit_in
+from helmeff_ray.interop.columns import OUTPUT_TOKENS, PROMPT_TOKENS, Column, candidates, plain
+from helmeff_ray.interop.imported import Imported
+from helmeff_ray.interop.set_ups import CONCURRENCY, SET_UP_COLUMNS, targets_of
+from helmeff_ray.interop.stages import add_stage, mean_in_flight, stage_name, summary_stage
+from helmeff_ray.interop.tabular.reader import RequestTable
+from helmeff_ray.interop.under_load import REQUEST_RATE
+from helmeff_ray.store.manifest import StageRecord
+from helmeff_ray.sweep.traffic import Arrivals
+
+_WAIT_NAMES = {
+    "first_token": ("first_token", "ttft", "time_to_first_token"),
+    "token": ("token", "tpot", "time_per_output_token", "itl", "inter_token_latency"),
+    "runtime": ("runtime", "e2el", "e2e", "e2e_latency", "request_latency", "latency"),
+}
+_STATISTIC_NAMES = {"mean": ("mean", "avg"), "p50": ("p50", "median"), "p95": ("p95",), "p99": ("p99",)}
+_ARRIVALS: dict[str, Arrivals] = {
+    "poisson": "poisson", "constant": "constant", "trace": "trace",
+    **dict.fromkeys(("users", "synchronous", "concurrent", "concurrency", "throughput"), "users"),
+}  # fmt: skip
+# No server's median token takes between these many seconds, or milliseconds.
+_MOST_TOKEN_S, _LEAST_TOKEN_MS = 0.3, 1.0
+_ANY = 1e19
+
+
+def _wait_column(wait: str, statistic: str) -> Column:
+    aliases = (
+        heading
+        for name in _WAIT_NAMES[wait]
+        for word in _STATISTIC_NAMES[statistic]
+        for unit in ("s", "ms", "")
+        for heading in (f"{name}_{word}_{unit}", f"{word}_{name}_{unit}", f"{name}_{unit}_{word}")
+    )
+    return Column(f"{wait}_{statistic}_s", float, tuple(aliases), least=-_ANY, most=_ANY)
+
+
+def _length_columns(lengths: Column, *bare: str) -> Iterator[Column]:
+    names = (lengths.name, *lengths.aliases, *bare)
+    means = (heading for name in names for word in ("mean", "avg") for heading in (f"{word}_{name}", f"{name}_{word}"))
+    yield Column(lengths.name, float, (*means, *names))
+    yield Column(f"{lengths.name}_std", float, tuple(f"{name}_{word}" for name in names for word in ("std", "stddev")))
+
+
+_WAITS = tuple(_wait_column(wait, statistic) for wait in _WAIT_NAMES for statistic in _STATISTIC_NAMES)
+_THROUGHPUT = Column("requests_per_s", float, ("request_throughput", "requests_per_second", "req_per_s", "rps", "qps"))
+_FIGURES = (
+    *_length_columns(PROMPT_TOKENS, "prompt", "input"),
+    *_length_columns(OUTPUT_TOKENS, "output"),
+    _THROUGHPUT,
+    Column("output_tokens_per_s", float, ("output_throughput", "output_tokens_per_second")),
+    Column("requests", float, ("num_requests", "request_count", "num_prompts", "n", "count")),
+    Column("failed", float, ("failures", "errors", "num_errors", "failed_requests")),
+)
+# Here, a bare `rps` is what was achieved.
+_RATE_NAMES = tuple(name for name in (REQUEST_RATE.name, *REQUEST_RATE.aliases) if name not in _THROUGHPUT.aliases)
+_RATE = replace(REQUEST_RATE, name="rate", aliases=_RATE_NAMES)
+COLUMNS = (
+    *_WAITS,
+    *_FIGURES,
+    _RATE,
+    CONCURRENCY,
+    Column("seconds", float, ("duration_s", "duration")),
+    Column("shared_prefix", float, most=1),
+    Column("client_limited", bool),
+    Column("simulated", bool),
+    Column("arrivals", str, ("strategy", "kind")),
+    *(Column(name, str, may_be_nested=False) for name in ("stage", "purpose")),
+    *(column for column in SET_UP_COLUMNS if column.name != "kind"),
+)
+# What `+sweep=load` works out from the other columns.
+_DERIVED = re.compile(r".*_(low|high)_s|overloaded|share_within_limits")
+
+
+def count_figures(headings: Sequence[str], chosen: Mapping[str, str]) -> int:
+    """How many statistics of a stage these headings have; 0 if they are not those of stages."""
+
+    def has(column: Column) -> bool:
+        return bool(candidates(headings, replace(column, required=True), chosen))
+
+    if not any(map(has, (_RATE, _THROUGHPUT, CONCURRENCY))):
+        return 0
+    # A request has a mean time per token too.
+    return 2 * sum(has(column) for column in _WAITS if not column.name.startswith("token"))
+
+
+def read_summaries(table: RequestTable, file_name: str) -> list[Imported]:
+    table.refuse_faults(except_in=table.failures.failed)
+    notes: list[str] = []
+    if "simulated" in table.headings and pc.any(table.values["simulated"]).as_py():
+        raise InputError(f"{table.path} holds simulated stages. Only measured ones can be imported.")
+    rows = _in_seconds(table, notes)
+    for name in ("prompt_tokens", "output_tokens"):
+        if name not in table.headings:
+            notes.append(f"it has no column {name}, without which its stages cannot calibrate a simulator")
+    if "prompt_tokens" in table.headings and "prompt_tokens_std" not in table.headings:
+        notes.append("no prompt_tokens_std or output_tokens_std says how much the lengths in a stage varied")
+    table.ignored = [heading for heading in table.ignored if not _DERIVED.fullmatch(heading)]
+    targets = targets_of(table, rows, file_name)
+    for target in targets:
+        assert target.trials is not None
+        for row in target.trials.to_pylist():
+            _add_row(target, row)
+        target.trials, target.source_notes = None, notes + table.ignored_notes()
+    return targets
+
+
+def _in_seconds(table: RequestTable, notes: list[str]) -> pa.Table:
+    rows = table.values
+    names = [column.name for column in _WAITS if column.name in table.headings]
+    units = {name: _unit_of(table.headings[name]) for name in names}
+    if bare := [name for name in names if units[name] is None]:
+        unit, reason = _unit_of_bare(table, bare)
+        units |= dict.fromkeys(bare, unit)
+        notes.append(f"{table.headings[bare[0]]!r} and the other times without a unit are read as {unit}: {reason}")
+    for name, own_unit in units.items():
+        seconds = pc.divide(rows[name], PER_SECOND[own_unit or ""])
+        if corrupt := pc.sum(pc.less(seconds, 0)).as_py():
+            notes.append(f"{table.headings[name]!r} is below 0 in {corrupt:,} of its rows, and left out there")
+        rows = rows.drop_columns(name).append_column(name, pc.if_else(pc.greater(seconds, 0), seconds, None))
+    return rows
+
+
+def _unit_of(heading: str) -> str | None:
+    """Its last word, or the one before the statistic."""
+    return unit_in(heading) or unit_in(re.sub(r"(?i)\W*_?(mean|avg|median|p\d+)\W*$", "", heading))
+
+
+def _unit_of_bare(table: RequestTable, bare: list[str]) -> tuple[str, str]:
+    per_token = [
+        value
+        for name in bare
+        if name in ("token_mean_s", "token_p50_s")
+        for value in table.values[name].drop_null().to_pylist()
+    ]
+    if per_token:
+        typical = statistics.median(per_token)
+        others = [statistics.median(table.values[name].drop_null().to_pylist() or [math.inf]) for name in bare]
+        # Some tools give a token in milliseconds, and the whole request in seconds.
+        if typical >= _LEAST_TOKEN_MS and min(others) >= typical / 2:
+            return "milliseconds", f"no token takes {typical:.3g} s"
+        if typical <= _MOST_TOKEN_S:
+            return "seconds", f"no token takes {typical:.3g} ms"
+    heading = table.headings[bare[0]]
+    raise InputError(
+        f"{table.path}: {heading!r} could be in seconds or milliseconds. End each such heading in _s or _ms."
+    )
+
+
+def _add_row(target: Imported, row: dict[str, Any]) -> None:
+    figures = {column.name: row.get(column.name) for column in (*_WAITS, *_FIGURES)}
+    word = plain(row.get("arrivals") or "")
+    rate = row["rate"] if 0 < (row.get("rate") or 0) < math.inf else None
+    record = StageRecord(
+        arrivals=_ARRIVALS.get(word),
+        rate=rate,
+        seconds=row.get("seconds"),
+        shared_prefix=row.get("shared_prefix") or 0,
+        client_limited=bool(row.get("client_limited")),
+        purpose=row["purpose"] if row.get("purpose") in ("probe", "check") else "load",
+    )
+    stage = summary_stage(figures, record)
+    if record.arrivals == "users" or (not rate and (row.get("concurrency") or row.get("rate"))):
+        record.arrivals, record.rate = "users", None
+        record.concurrency = 1 if word == "synchronous" else row.get("concurrency")
+        if not record.concurrency and (in_flight := mean_in_flight(record.summary)):
+            record.concurrency = max(1, round(in_flight))
+            target.notes.append("where a stage names no number of users, it is taken as throughput × runtime")
+    elif not rate:
+        target.notes.append("a stage that names no offered rate is taken to have been offered its throughput")
+        record.rate = figures["requests_per_s"]
+    lengths = [f"{record.summary[name]:.0f}" for name in ("prompt_tokens", "output_tokens") if name in record.summary]
+    add_stage(target, row.get("stage") or "/".join(filter(None, ["+".join(lengths), stage_name(record)])), stage)
