@@ -5,10 +5,13 @@ import pyarrow as pa
 
 from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.errors import InputError, suggest
-from helmeff_ray.interop.helm.matching import Priced, match_notes, match_targets
-from helmeff_ray.interop.helm.runs import read_runs
-from helmeff_ray.interop.helm.schema import read_schema
-from helmeff_ray.interop.helm.scores import AGAINST, Scoreboard, Scoring, plain_schema
+from helmeff_ray.interop.helm.matching import Entrant, Field, Priced, match_by_name, match_scored
+from helmeff_ray.interop.helm.own_suite import has_scores, read_own_suite
+from helmeff_ray.interop.helm.runs import HelmRun, read_runs
+from helmeff_ray.interop.helm.schema import Schema, plain_schema, read_schema
+from helmeff_ray.interop.helm.scores import AGAINST, Scoreboard, Scoring
+from helmeff_ray.store.manifest import read_manifest
+from helmeff_ray.store.parts import list_parts
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
 
@@ -16,7 +19,7 @@ from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
 def tradeoff(
     suite: PathLike,
     *,
-    from_runs: PathLike | Sequence[PathLike],
+    from_runs: PathLike | Sequence[PathLike] | None = None,
     schema: PathLike | None = None,
     metric: str | None = None,
     split: str | None = None,
@@ -28,22 +31,62 @@ def tradeoff(
     prices: PathLike | None = None,
     gpu_usd_per_hour: float | None = None,
 ) -> pa.Table:
-    """A HELM suite's scores beside the cost of one of its requests: one row per group and target.
+    """HELM's scores, with intervals, beside the cost of one request: one row per group and target.
 
-    `on_frontier` marks those that nothing beats on both. `mapping` goes from HELM's model names to targets.
+    `suite` is a run of `+sweep=score`, or a HELM suite from elsewhere. Costs come from `from_runs`, or else from the
+    run's own trials. `on_frontier` marks those that nothing beats on both, beyond doubt. `mapping` goes from HELM's
+    model names, or from scored targets, to timed targets.
     """
     if against not in AGAINST:
         raise InputError(f"--against: {suggest(against, AGAINST)}")
-    if schema is None and metric is None:
+    folder = Path(suite).expanduser()
+    is_own = (folder / "manifest.json").is_file()
+    if is_own and not has_scores(folder):
+        raise InputError(f"{folder} has no scores. Add them with: helmeff +sweep=score model=… run_dir={folder}")
+    if not is_own and schema is None and metric is None:
         raise InputError("Name a metric with --metric, or give HELM's schema file with --schema.")
-    runs = read_runs(Path(suite).expanduser())
-    layout = read_schema(Path(schema).expanduser()) if schema else plain_schema(runs)
-    sources = [(pricing(folder, prices, gpu_usd_per_hour), load_models(folder)) for folder in folders(from_runs)]
-    warn_of_unused_prices(*sources)
-    targets = [Priced(model, price_list(model)) for price_list, models in sources for model in models]
-    matches = match_targets(runs, targets, mapping or {})
-    scoring = Scoring(group, metric, split, perturbation, lower_is_better)
-    board = Scoreboard(layout, scoring, matches, list(match_notes(matches, targets, mapping or {})))
+    own_trials = [folder] if is_own and list_parts(folder).parts else []
+    timed = _priced(own_trials if from_runs is None else folders(from_runs), prices, gpu_usd_per_hour)
+    if is_own:
+        runs, layout, field = _own(folder, timed, mapping or {})
+    else:
+        runs = read_runs(folder)
+        layout = plain_schema(runs)
+        field = match_by_name(runs, timed, mapping or {}) if from_runs or mapping else _untimed(runs)
+    if schema:
+        layout = read_schema(Path(schema).expanduser())
+    board = Scoreboard(layout, Scoring(group, metric, split, perturbation, lower_is_better), field)
     rows = board.rows(runs, against)
     warn_once(board.notes)
     return table_of(rows, against=against)
+
+
+def own_scores(
+    run_dir: PathLike,
+    *,
+    from_runs: PathLike | Sequence[PathLike] | None = None,
+    prices: PathLike | None = None,
+    gpu_usd_per_hour: float | None = None,
+) -> list[dict[str, object]]:
+    """The rows of `tradeoff RUN`; none for a run that was not scored. Untimed targets have None for their costs."""
+    if not has_scores(Path(run_dir).expanduser()):
+        return []
+    return list(tradeoff(run_dir, from_runs=from_runs, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour).to_pylist())
+
+
+def _priced(run_dirs: list[Path], prices: PathLike | None, gpu_usd_per_hour: float | None) -> list[Priced]:
+    sources = [(pricing(folder, prices, gpu_usd_per_hour), load_models(folder)) for folder in run_dirs]
+    warn_of_unused_prices(*sources)
+    return [Priced(model, price_list(model)) for price_list, models in sources for model in models]
+
+
+def _own(run_dir: Path, timed: list[Priced], mapping: Mapping[str, str]) -> tuple[list[HelmRun], Schema, Field]:
+    suite, records = read_own_suite(run_dir), read_manifest(run_dir).targets
+    fitted = [one for one in timed if one.model.prompt_lengths()]
+    field = match_scored(suite.targets, records, fitted, mapping)
+    field.notes.extend(suite.notes)
+    return suite.runs, suite.schema, field
+
+
+def _untimed(runs: list[HelmRun]) -> Field:
+    return Field([Entrant(name, name) for name in dict.fromkeys(run.model for run in runs)], [])

@@ -171,7 +171,11 @@ def test_real_run_folders(cli, a100, reference):
     assert (mmlu["requests"], mmlu["prompt_tokens"]) == (9, pytest.approx(350.4444))
     assert "another model's tokenizer" in result.err  # The paper's "gpt2" is not GPT-2.
     suite = ["tradeoff", reference / "helm/runs", "--from", a100, "--schema", reference / "helm/schema_mmlu.yaml"]
-    assert cli(*suite).code == 2
+    by_name = cli(*suite, "--group", "mmlu", "--format", "json")
+    (row,) = by_name.json
+    assert (row["target"], row["instances"]) == ("gpt2", 9)
+    assert (row["score_low"], row["score_high"]) == pytest.approx((0.0199, 0.4350), abs=1e-4)
+    assert "by name alone" in row["caveat"] and "9.88B parameters" in by_name.err
     assert "exact_match (test)  0.111" in cli(*suite, "--map", "openai/gpt2=openai_ada").out
 
 

@@ -8,8 +8,8 @@ from helmeff_ray.cli.flags.common import (
 
 
 def add_flags(tradeoff: argparse.ArgumentParser) -> None:
-    tradeoff.add_argument("suite", metavar="SUITE", help="a folder of HELM runs")
-    add_from(tradeoff, "the run with the cost models")
+    tradeoff.add_argument("suite", metavar="RUN", help="a run of +sweep=score, or a folder of HELM runs")
+    add_from(tradeoff, "the run with the cost models, by default RUN itself", required=False)
     add_scores(tradeoff)
     tradeoff.add_argument("--against", choices=("runtime", "dollars", "energy"), default="runtime")
     tradeoff.add_argument("--group", metavar="NAME", help="one of HELM's groups; by default all")

@@ -1,32 +1,97 @@
-"""The table of `tradeoff`."""
+"""The table of `tradeoff`, which also closes a score sweep."""
 
 import pyarrow as pa
 
 from helmeff_ray import units
-from helmeff_ray.cli.output import View, if_varied, metadata
+from helmeff_ray.cli.output import Row, View, if_varied, metadata
 from helmeff_ray.cli.views.answers import flag, footnotes
+from helmeff_ray.interop.helm.own_suite import is_own_model
+
+_STANDINGS = {"unbeaten": "yes", "within noise": "within noise", "beaten": "no"}
+# HELM's other measures of a model, by column.
+_OTHER_SCORES = {
+    "ece_10_bin": "calibration error",
+    "robustness": "robustness",
+    "fairness": "fairness",
+    "bias_metric:mode=associations,demographic_category=race,target_category=profession": "bias: race stereotypes",
+    "bias_metric:mode=associations,demographic_category=gender,target_category=profession": "bias: gender stereotypes",
+    "bias_metric:mode=representation,demographic_category=race": "bias: race representation",
+    "bias_metric:mode=representation,demographic_category=gender": "bias: gender representation",
+    "toxic_frac": "toxic share",
+}
 
 
 def tradeoff(table: pa.Table) -> View:
-    rows = table.to_pylist()
-    shown = [
+    rows = [row for row in table.to_pylist() if row.get("group")]
+    below: list[str | View] = []
+    if others := _other_scores(rows):
+        below += ["", View(others)]
+    notes = _notes(rows, metadata(table, "against"))
+    return View([_line(rows, row) for row in rows], below=[*below, "", *notes, *footnotes(rows)] if rows else [])
+
+
+def _line(rows: list[Row], row: Row) -> dict[str, str]:
+    is_ours = is_own_model(row["helm_model"])
+    return {
+        "group": row["group"],
+        "HELM's model": "" if is_ours or row["helm_model"] == row["target"] else row["helm_model"],
+        "target": row["target"],
+        "kind": if_varied(rows, row, "kind", "idealized"),
+        "metric": f"{row['metric']} ({row['split']})",
+        "score": units.figure(row["score"]),
+        "95% interval": _interval(row, "score"),
+        "change": _change(row),
+        "runtime": units.duration_with_margin(row["runtime_s"], row["high_s"]),
+        "observed": units.duration(row.get("inference_runtime")) if is_ours else "",
+        "cost": units.dollars(row["cost_usd"]),
+        "energy": units.energy(row["energy_j"]),
+        "instances": f"{row['instances']:,}" if row["instances"] else "",
+        "examples": f"{row['num_train_instances']:.2g}" if row.get("num_train_instances") is not None else "",
+        "truncated": units.percent(row.get("prompt_truncated") or None),
+        "prompt": units.figure(row.get("num_prompt_tokens")),
+        "output": units.figure(row.get("num_output_tokens")),
+        "extrapolated": flag(row, "extrapolated") if row["extrapolated"] else "",
+        "frontier": _STANDINGS.get(row["standing"], ""),
+    }
+
+
+def _interval(row: Row, name: str) -> str:
+    low, high = row.get(f"{name}_low"), row.get(f"{name}_high")
+    return "" if low is None else f"{units.figure(low)} to {units.figure(high)}"
+
+
+def _change(row: Row) -> str:
+    if row["verdict"] is None:
+        return ""
+    return f"{row['change']:+.3f} ({row['change_low']:+.3f} to {row['change_high']:+.3f}), {row['verdict']}"
+
+
+def _other_scores(rows: list[Row]) -> list[dict[str, str]]:
+    return [
         {
             "group": row["group"],
-            "HELM's model": row["helm_model"],
             "target": row["target"],
-            "kind": if_varied(rows, row, "kind", "idealized"),
-            "metric": f"{row['metric']} ({row['split']})",
-            "score": units.figure(row["score"]),
-            "runtime": units.duration_with_margin(row["runtime_s"], row["high_s"]),
-            "cost": units.dollars(row["cost_usd"]),
-            "energy": units.energy(row["energy_j"]),
-            "instances": f"{row['num_instances']:,.0f}" if row.get("num_instances") else "",
-            "prompt": units.figure(row.get("num_prompt_tokens")),
-            "output": units.figure(row.get("num_output_tokens")),
-            "extrapolated": flag(row, "extrapolated"),
-            "frontier": {True: "yes", False: "no", None: ""}[row["on_frontier"]],
+            "also measured": label,
+            "score": units.figure(row[name]),
+            "95% interval": _interval(row, name),
         }
         for row in rows
+        for name, label in _OTHER_SCORES.items()
+        if row.get(name) is not None
     ]
-    note = f"For one request. On the frontier, nothing else is better on both score and {metadata(table, 'against')}."
-    return View(shown, below=["", note, *footnotes(rows)])
+
+
+def _notes(rows: list[Row], against: str) -> list[str]:
+    notes = []
+    if any(row["runtime_s"] for row in rows):
+        notes.append(
+            f"For one request. On the frontier, nothing else is better on both score and {against}; "
+            '"within noise" is behind by less than the doubt.'
+        )
+    else:
+        notes.append("No runtimes: add --from RUN, or time the same targets into this folder.")
+    if bases := dict.fromkeys(row["base_target"] for row in rows if row["base_target"]):
+        notes.append(f"A change is from {', '.join(bases)}, on the same instances.")
+    if any(is_own_model(row["helm_model"]) and row.get("inference_runtime") for row in rows):
+        notes.append("Observed is what HELM's requests took, with score.concurrency of them at once.")
+    return notes

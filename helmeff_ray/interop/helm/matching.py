@@ -1,13 +1,15 @@
 """Which targets stand for which models of a HELM suite."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from helmeff_ray import units
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.errors import InputError, suggest
-from helmeff_ray.interop.helm.names import is_same_model
+from helmeff_ray.interop.helm.names import is_namesake, is_same_model
 from helmeff_ray.interop.helm.runs import HelmRun
+from helmeff_ray.store.manifest import TargetRecord
 
 # A warning, after the name of what it is about.
 Note = tuple[str, str | None]
@@ -18,35 +20,120 @@ class Priced(NamedTuple):
     rates: Rates
 
 
-def match_targets(
-    runs: Sequence[HelmRun], targets: Sequence[Priced], mapping: Mapping[str, str]
-) -> dict[str, list[Priced]]:
-    """By HELM's name of the model. `mapping` goes from such names to targets, and wins."""
-    aliases = {run.model: {run.model, run.spec.adapter_spec.model_deployment} - {""} for run in runs}
-    names = {name for one in targets for name in (one.model.target, one.model.model)}
+class Entrant(NamedTuple):
+    """Scores, and the target whose costs stand beside them."""
+
+    helm_model: str
+    target: str
+    # None where nothing was timed.
+    priced: Priced | None = None
+    # Variants of one entry on the same hardware have the same.
+    family: str | None = None
+    # Why the scores may not be this target's.
+    doubt: str | None = None
+
+
+class Field(NamedTuple):
+    entrants: list[Entrant]
+    notes: list[Note]
+
+
+def _family(target: str, model: str, variant: str | None) -> str | None:
+    return target.replace(f"{model}/{variant}", model, 1) if variant else None
+
+
+def _timed(helm_model: str, priced: Priced, doubt: str | None) -> Entrant:
+    model = priced.model
+    return Entrant(helm_model, model.target, priced, _family(model.target, model.model, model.variant), doubt)
+
+
+def _check_mapping(mapping: Mapping[str, str], scored: Iterable[str], timed: Sequence[Priced]) -> None:
+    known, names = set(scored), {name for one in timed for name in (one.model.target, one.model.model)}
     for helm_model, target in mapping.items():
-        if helm_model not in aliases:
-            raise InputError(f"--map: {helm_model} is no model in the suite. {suggest(helm_model, aliases)}")
+        if helm_model not in known:
+            raise InputError(f"--map: {helm_model} is no model in the suite. {suggest(helm_model, known)}")
         if target not in names:
-            raise InputError(f"--map: {target} is no target. {suggest(target, names)}")
+            raise InputError(f"--map: {target} is no target. {suggest(target, names) if names else 'See --from.'}")
 
-    def stands_for(model: CostModel, helm_model: str) -> bool:
+
+def match_by_name(runs: Sequence[HelmRun], timed: Sequence[Priced], mapping: Mapping[str, str]) -> Field:
+    """For a suite from elsewhere. `mapping` goes from HELM's names to targets, and wins."""
+    aliases = {run.model: {run.model, run.spec.adapter_spec.model_deployment} - {""} for run in runs}
+    _check_mapping(mapping, aliases, timed)
+    entrants = []
+    for helm_model, names in aliases.items():
+        same = [one for one in timed if any(is_same_model(one.model, name) for name in names)]
         if helm_model in mapping:
-            return mapping[helm_model] in (model.target, model.model)
-        return any(is_same_model(model, alias) for alias in aliases[helm_model])
+            chosen = [one for one in timed if mapping[helm_model] in (one.model.target, one.model.model)]
+            borrowed = f"its scores and token counts are those of {helm_model}"
+            entrants += [_timed(helm_model, one, None if one in same else borrowed) for one in chosen]
+        elif same:
+            entrants += [_timed(helm_model, one, _variant_doubt(one.model, helm_model)) for one in same]
+        else:
+            namesakes = [one for one in timed if is_namesake(one.model, helm_model)]
+            entrants += [_timed(helm_model, one, _namesake_doubt(one.model, helm_model)) for one in namesakes]
+    return Field(entrants, list(_unmatched(entrants, aliases, timed)))
 
-    return {helm_model: [one for one in targets if stands_for(one.model, helm_model)] for helm_model in aliases}
+
+def _variant_doubt(model: CostModel, helm_model: str) -> str | None:
+    if model.helm_name or not (model.variant or model.quantized):
+        return None
+    return f"the scores are those of {helm_model}, whatever this variant changes; +sweep=score measures its own"
 
 
-def match_notes(
-    matches: Mapping[str, list[Priced]], targets: Sequence[Priced], mapping: Mapping[str, str]
-) -> Iterator[Note]:
-    if unmatched := [name for name, found in matches.items() if not found]:
+def _namesake_doubt(model: CostModel, helm_model: str) -> str:
+    shape = model.architecture
+    size = f" of {units.parameters(shape.parameters)} parameters" if shape else ""
+    return f"matched to {helm_model} by name alone; the log timed a model{size}, which may be another"
+
+
+def _unmatched(entrants: list[Entrant], helm_models: Iterable[str], timed: Sequence[Priced]) -> Iterator[Note]:
+    matched, used = {one.helm_model for one in entrants}, {one.target for one in entrants}
+    if unmatched := [name for name in helm_models if name not in matched]:
         yield ", ".join(unmatched), "no target matches; name one with --map HELM_MODEL=TARGET"
-    used = {one.model.target for found in matches.values() for one in found}
-    if unused := [one.model.target for one in targets if one.model.target not in used]:
+    if unused := [one.model.target for one in timed if one.model.target not in used]:
         yield ", ".join(unused), "no model of the suite matches"
-    for helm_model in mapping:
-        for model, _ in matches[helm_model]:
-            if not is_same_model(model, helm_model):
-                yield model.target, f"its scores and token counts are those of {helm_model}"
+
+
+def match_scored(
+    scored: Mapping[str, str], records: Mapping[str, TargetRecord], timed: Sequence[Priced], mapping: Mapping[str, str]
+) -> Field:
+    """For a run's own scores. `scored` goes from HELM's names to targets, and `mapping` from those to timed ones."""
+    _check_mapping(mapping, scored.values(), timed)
+    order = {name: position for position, name in enumerate(records)}
+    entrants, notes = [], list[Note]()
+    for helm_model, name in sorted(scored.items(), key=lambda pair: order.get(pair[1], len(order))):
+        record = records.get(name) or TargetRecord(settings={})
+        if name in mapping:
+            chosen = [one for one in timed if mapping[name] in (one.model.target, one.model.model)]
+        else:
+            chosen = _timings_of(name, record, timed, set(scored.values()))
+        entrants += [_timed(helm_model, one, _unlike(one.model, name, record)) for one in chosen]
+        if not chosen:
+            family = _family(name, record.settings.get("model", name), record.settings.get("variant"))
+            entrants.append(Entrant(helm_model, name, family=family))
+            if timed:
+                notes.append((name, "no timed target matches; name one with --map SCORED=TIMED"))
+    return Field(entrants, notes)
+
+
+def _timings_of(name: str, record: TargetRecord, timed: Sequence[Priced], scored: set[str]) -> list[Priced]:
+    """The target itself. Failing that, the same entry and variant in any layout that has no scores of its own."""
+    settings = record.settings
+    same_model = [one for one in timed if one.model.id in (None, settings.get("id"))]
+    entry = settings.get("model"), settings.get("variant")
+    return [one for one in same_model if one.model.target == name] or [
+        one for one in same_model if (one.model.model, one.model.variant) == entry and one.model.target not in scored
+    ]
+
+
+def _unlike(model: CostModel, name: str, record: TargetRecord) -> str | None:
+    if model.quantized != record.quantized and model.kind == "idealized":
+        was = (
+            "timed quantized, and scored unquantized" if model.quantized else "scored quantized, and timed unquantized"
+        )
+        return f"it was {was}"
+    dtype = (record.environment or {}).get("dtype") or record.settings.get("dtype")
+    if model.dtype and dtype not in (None, "auto", model.dtype):
+        return f"it was timed in {model.dtype}, and scored in {dtype}"
+    return None if model.target == name else f"its scores and token counts are those of {name}"

@@ -11,6 +11,7 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.store.files import read_json
 
 T = TypeVar("T")
+LEFT_OUT_FILE = "left_out_stats.json"
 
 
 class Loose(BaseModel):
@@ -20,11 +21,18 @@ class Loose(BaseModel):
 class Perturbation(Loose):
     name: str
     computed_on: str = "perturbed"
+    robustness: bool = False
+    fairness: bool = False
+
+    def counts_for(self, name: str) -> bool:
+        """`robustness` and `fairness` each stand for several perturbations."""
+        return {"robustness": self.robustness, "fairness": self.fairness}.get(name, self.name == name)
 
 
 class StatName(Loose):
     name: str
     split: str | None = None
+    sub_split: str | None = None
     perturbation: Perturbation | None = None
 
 
@@ -32,6 +40,15 @@ class Stat(Loose):
     name: StatName
     count: int
     sum: float = 0
+
+    def is_of(self, metric: str, split: str) -> bool:
+        return self.name.name == metric and split in (self.name.split, "__all__")
+
+    def is_score(self, metric: str, split: str, perturbation: str | None) -> bool:
+        """Of a perturbation, the worst case is the score."""
+        change = self.name.perturbation
+        wanted = (perturbation, "worst") if perturbation else None
+        return self.is_of(metric, split) and (change and (change.name, change.computed_on)) == wanted
 
 
 class InstanceStats(Loose):
@@ -110,25 +127,39 @@ class HelmRun:
     def stats(self) -> list[Stat]:
         return _read(list[Stat], self.folder / "stats.json")
 
+    @cached_property
+    def instance_stats(self) -> list[InstanceStats]:
+        return _read(list[InstanceStats], self.folder / "per_instance_stats.json")
+
+    @cached_property
+    def left_out(self) -> dict[str, list[Stat]]:
+        """By fold of the instances: HELM's scores without that fold. Only a run of our own has them."""
+        path = self.folder / LEFT_OUT_FILE
+        return _read(dict[str, list[Stat]], path) if path.exists() else {}
+
+    @cached_property
+    def _metrics(self) -> set[str]:
+        return {stat.name.name for stat in self.stats}
+
+    def stored_name(self, metric: str) -> str:
+        """`helm-summarize` takes exact_match where there is no quasi_exact_match."""
+        return "exact_match" if metric == "quasi_exact_match" and metric not in self._metrics else metric
+
+    def was_perturbed(self, name: str) -> bool:
+        """HELM writes a worst case for robustness and fairness even where it perturbed nothing."""
+        return any(entry.perturbation and entry.perturbation.counts_for(name) for entry in self.instance_stats)
+
     def score(self, metric: str, split: str, perturbation: str | None = None) -> float | None:
         """As `helm-summarize` finds it: sub-splits merged, and of a perturbation the worst case."""
-        wanted = (perturbation, "worst") if perturbation else None
-        found = [
-            stat
-            for stat in self.stats
-            if stat.name.name == metric
-            and split in (stat.name.split, "__all__")
-            and ((change := stat.name.perturbation) and (change.name, change.computed_on)) == wanted
-        ]
-        if not found and metric == "quasi_exact_match":
-            return self.score("exact_match", split, perturbation)
+        stored = self.stored_name(metric)
+        found = [stat for stat in self.stats if stat.is_score(stored, split, perturbation)]
         count = sum(stat.count for stat in found)
         return sum(stat.sum for stat in found) / count if count else None
 
     @cached_property
     def instances(self) -> list[Instance]:
         path, instances = self.folder / "per_instance_stats.json", []
-        for entry in _read(list[InstanceStats], path):
+        for entry in self.instance_stats:
             stats = {stat.name.name: stat for stat in entry.stats if stat.count}
             means = {name: stat.sum / stat.count for name, stat in stats.items()}
             if "num_prompt_tokens" not in stats:  # Each metric class writes an entry of its own.

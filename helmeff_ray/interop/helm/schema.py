@@ -1,5 +1,6 @@
 """A HELM schema file: each group's main metric and split, and each metric's direction."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
@@ -40,6 +41,9 @@ class Schema(Loose):
         names |= {"mmlu"} if run.spec.scenario_spec.class_name.endswith(".MMLUScenario") else set()
         return [group for group in self.run_groups if group.name in names]
 
+    def lower_is_better(self, metric: str) -> bool:
+        return any(known.lower_is_better for known in self.metrics if known.name == metric)
+
     def shown_for(self, group: RunGroup) -> list[tuple[str, str]]:
         """The name and split of each unperturbed metric in the group's tables."""
         return [
@@ -52,6 +56,15 @@ class Schema(Loose):
             for metric in metrics.metrics
             if metric.perturbation_name is None
         ]
+
+
+def plain_schema(runs: Sequence[HelmRun]) -> Schema:
+    """For a suite that comes without one: the groups that its runs name."""
+    return Schema(run_groups=[RunGroup(name=name) for name in group_names(runs)])
+
+
+def group_names(runs: Sequence[HelmRun]) -> list[str]:
+    return sorted({name for run in runs for name in run.spec.groups})
 
 
 def read_schema(path: Path) -> Schema:

@@ -1,0 +1,101 @@
+"""scores/ in a run folder: the HELM suite that `+sweep=score` made."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from helmeff_ray.interop.helm.runs import HelmRun, Loose, read_runs, validated
+from helmeff_ray.interop.helm.schema import Metric, MetricGroup, RunGroup, Schema
+from helmeff_ray.store.files import read_json
+
+SUITE = "helmeff"
+# Ours, in each of HELM's run folders.
+NOTES_FILE = "helmeff.json"
+
+
+class GroupNotes(Loose):
+    """What HELM's schema says of a group, with its metric groups spelled out."""
+
+    name: str
+    environment: dict[str, str] = {}
+    metrics: list[Metric] = []
+
+
+class RunNotes(Loose):
+    target: str
+    groups: list[GroupNotes] = []
+    lower_is_better: list[str] = []
+    # Why, by metric.
+    skipped: dict[str, str] = {}
+    warnings: list[str] = []
+
+    @property
+    def caveats(self) -> list[str]:
+        return [*(f"{metric} was skipped: {reason}" for metric, reason in self.skipped.items()), *self.warnings]
+
+
+class OwnSuite(NamedTuple):
+    runs: list[HelmRun]
+    schema: Schema
+    # By HELM's name of the model.
+    targets: dict[str, str]
+    # A warning, after the target that it is about.
+    notes: list[tuple[str, str]]
+
+
+def suite_folder(run_dir: Path) -> Path:
+    """As `helm-summarize -o RUN/scores --suite helmeff` expects it."""
+    return run_dir / "scores" / "runs" / SUITE
+
+
+def helm_model_of(target: str) -> str:
+    """HELM takes one slash in a name, and no comma or equals sign. No target's own name has a dot."""
+    return f"{SUITE}/{re.sub(r'[^A-Za-z0-9_+-]', _escaped, target)}"
+
+
+def is_own_model(helm_model: str) -> bool:
+    return helm_model.startswith(f"{SUITE}/")
+
+
+def _escaped(letter: re.Match[str]) -> str:
+    return "." if letter[0] == "/" else f"%{ord(letter[0]):x}"
+
+
+def has_scores(run_dir: Path) -> bool:
+    return any(suite_folder(run_dir).glob(f"*/{NOTES_FILE}"))
+
+
+def read_notes(folder: Path) -> RunNotes:
+    return validated(RunNotes, read_json(folder / NOTES_FILE), folder / NOTES_FILE, "a scored run's notes")
+
+
+def read_own_suite(run_dir: Path) -> OwnSuite:
+    runs = _each_question_once(read_runs(suite_folder(run_dir)))
+    notes = [read_notes(run.folder) for run in runs]
+    targets = {run.model: own.target for run, own in zip(runs, notes, strict=True)}
+    return OwnSuite(runs, _schema(notes), targets, [(own.target, caveat) for own in notes for caveat in own.caveats])
+
+
+def _each_question_once(runs: list[HelmRun]) -> list[HelmRun]:
+    """Two presets may ask the same, with and without perturbations. That scenario must not count double."""
+    kept: dict[tuple[str, ...], HelmRun] = {}
+    for run in sorted(runs, key=lambda one: "data_augmentation=" in one.spec.name):
+        name, _, options = run.spec.name.partition(":")
+        telling = [one for one in options.split(",") if not one.startswith(("data_augmentation=", "groups="))]
+        kept[name, *sorted(telling)] = run
+    return sorted(kept.values(), key=lambda run: run.folder)
+
+
+def _schema(notes: list[RunNotes]) -> Schema:
+    groups: dict[str, GroupNotes] = {}
+    for group in (group for own in notes for group in own.groups):
+        known = groups.setdefault(group.name, group.model_copy(update={"metrics": []}))
+        known.metrics += [metric for metric in group.metrics if metric not in known.metrics]
+    lower = sorted({name for own in notes for name in own.lower_is_better})
+    return Schema(
+        metrics=[Metric(name=name, lower_is_better=True) for name in lower],
+        metric_groups=[MetricGroup(name=name, metrics=group.metrics) for name, group in groups.items()],
+        run_groups=[
+            RunGroup(name=name, metric_groups=[name], environment=groups[name].environment) for name in sorted(groups)
+        ],
+    )
