@@ -1,0 +1,1 @@
+"""From the stages that a server was seen in, to a simulator of it."""

@@ -1,0 +1,83 @@
+"""What the fit needs of a stage, whether its requests or only its summary are known."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from helmeff_ray.analysis.fits.samples import Floats
+from helmeff_ray.serving.play import Served, serve
+from helmeff_ray.serving.server import Server
+from helmeff_ray.serving.stage_summary import Requests
+from helmeff_ray.sweep.traffic import Traffic
+
+# The figures by which a simulated stage is judged.
+JUDGED = ("first_token_p50_s", "first_token_p95_s", "token_p50_s", "token_p95_s")
+# Below any clock's resolution; it keeps a ratio finite.
+_INSTANT_S = 1e-6
+
+
+class Unusable(Exception):
+    """Says why a stage cannot calibrate."""
+
+
+class Misses(NamedTuple):
+    """Logarithms of simulated over measured, and how many observations each counts for."""
+
+    errors: Floats
+    weights: Floats
+
+    @classmethod
+    def between(cls, simulated: Floats, measured: Floats, most_weight: float) -> "Misses":
+        """Neighbouring requests err together, so that all of a kind count for at most `most_weight`."""
+        ratios = np.maximum(np.nan_to_num(simulated), _INSTANT_S) / np.maximum(measured, _INSTANT_S)
+        return cls(np.log(ratios), np.full(len(ratios), min(1, most_weight / max(len(ratios), 1))))
+
+    @classmethod
+    def joined(cls, parts: list["Misses"]) -> "Misses":
+        return cls(np.concatenate([part.errors for part in parts]), np.concatenate([part.weights for part in parts]))
+
+
+class Peak(NamedTuple):
+    sequences: float
+    kv_tokens: float
+
+
+class Evidence(ABC):
+    name: str
+    # Played to stand for the stage.
+    traffic: Traffic
+    concurrency: int | None
+    # As measured, under the keys of a stage's summary.
+    figures: dict[str, float]
+    peak: Peak
+    # For a first guess. A row: mean step time, and a step's mean sequences, context and prompt tokens.
+    mean_steps: Floats
+    # What had to be supposed about it.
+    assumptions: list[str]
+
+    def serve(self, server: Server) -> Served:
+        return serve(server, self.traffic, self.concurrency)
+
+    @abstractmethod
+    def misses(self, server: Server, served: Served) -> Misses: ...
+
+    @abstractmethod
+    def simulated_figures(self, server: Server, served: Served) -> dict[str, float]: ...
+
+    def errors(self, server: Server) -> dict[str, float]:
+        """Simulated over measured, less 1, of the judged figures; or of those that there are."""
+        simulated = self.simulated_figures(server, self.serve(server))
+        names = [name for name in JUDGED if name in self.figures] or list(self.figures)
+        return {name: simulated.get(name, 0) / self.figures[name] - 1 for name in names}
+
+
+def figures_of(requests: Requests, chosen: np.ndarray) -> dict[str, float]:
+    figures: dict[str, float] = {}
+    waits = {"first_token": requests.first_token_s, "token": requests.token_s, "runtime": requests.runtime_s}
+    for name, all_times in waits.items():
+        times = np.sort(all_times[chosen & ~np.isnan(all_times)])
+        if len(times):
+            middle, high = np.interp(np.array([0.5, 0.95]) * (len(times) - 1), np.arange(len(times)), times)
+            figures |= {f"{name}_p50_s": middle, f"{name}_p95_s": high, f"{name}_mean_s": times.mean()}
+    return {name: float(value) for name, value in figures.items() if value > 0}

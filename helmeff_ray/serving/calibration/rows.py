@@ -1,0 +1,157 @@
+"""A stage of which every request is known. The simulator plays the same requests at the same times."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from helmeff_ray.analysis.fits.samples import Floats
+from helmeff_ray.serving.calibration.evidence import JUDGED, Evidence, Misses, Peak, Unusable, figures_of
+from helmeff_ray.serving.calibration.windows import read_windows
+from helmeff_ray.serving.play import Served
+from helmeff_ray.serving.server import Server
+from helmeff_ray.serving.stage_summary import Requests
+from helmeff_ray.store.manifest import StageRecord
+from helmeff_ray.sweep.measurement import Status
+from helmeff_ray.sweep.traffic import Traffic
+
+# These held the server until they failed, and so are played. Other failures never ran.
+_RAN = (Status.OK, Status.TIMEOUT, Status.CUT, Status.INTERRUPTED)
+_MOST_FAILED_SHARE = 0.1
+_MOST_CACHED_SHARE = 0.1
+# How many observations a stage's first tokens, its token times, its windows and its percentiles each count for.
+_REQUESTS_WEIGHT, _WINDOWS_WEIGHT, _FIGURES_WEIGHT = 12, 24, 12
+_LEAST_FOR_PERCENTILES = 20
+_DRAIN_SPANS = 24
+# Those that came while the scored requests ran are played too, up to this many times as many.
+_MOST_BYSTANDERS = 4
+_MOST_MEAN_STEPS = 40
+
+
+class StageRows(Evidence):
+    def __init__(self, name: str, record: StageRecord, rows: pa.Table, most_requests: int) -> None:
+        """Of a longer stage, the first `most_requests` are scored."""
+        self.name, self.assumptions = name, []
+        rows = _as_sent(_that_ran(rows))
+        everyone = Requests.of(rows)
+        scored = everyone.ok & (np.cumsum(everyone.ok) <= most_requests)
+        last_end_s = (everyone.arrival_s + everyone.runtime_s)[scored].max()
+        in_time = int(np.searchsorted(everyone.arrival_s, last_end_s, side="right"))
+        rows = rows.slice(0, min(in_time, int(np.flatnonzero(scored)[-1]) + 1 + _MOST_BYSTANDERS * most_requests))
+        self.measured = measured = Requests.of(rows)
+        self.scored = scored[: len(rows)]
+
+        self.concurrency = record.concurrency if record.arrivals == "users" else None
+        lengths = (measured.prompt_tokens.astype(np.int64), measured.output_tokens.astype(np.int64))
+        self.traffic = Traffic(*lengths, None if self.concurrency else measured.arrival_s)
+        self.figures = figures_of(measured, self.scored)
+        self.streamed = self.scored & (measured.first_token_s > 0)
+        self.decoded = self.streamed & (measured.token_s > 0)
+        chunks = rows["token_times_s"].to_pylist()
+        chunks_at = [
+            start + np.array(times or [], float) for start, times in zip(measured.arrival_s, chunks, strict=True)
+        ]
+        self.windows = read_windows(measured, chunks_at)
+        self.is_burst = bool(measured.arrival_s[-1] < (measured.arrival_s + measured.runtime_s)[self.scored].min())
+        self.drain = self._drain() if self.is_burst and not self.windows else np.zeros(0, int)
+        self.peak, self.mean_steps = _occupancy(measured, self.scored)
+
+    def _drain(self) -> np.ndarray:
+        """Requests that ended one after another, once all had begun. Only decoding lies between their ends."""
+        measured = self.measured
+        ended_at = measured.arrival_s + measured.runtime_s
+        late = np.flatnonzero(
+            self.scored & (ended_at > np.nan_to_num(measured.arrival_s + measured.first_token_s).max())
+        )
+        _, distinct = np.unique(measured.output_tokens[late], return_index=True)
+        chosen = late[distinct][:: max(len(distinct) // _DRAIN_SPANS, 3)]
+        return chosen if (np.diff(ended_at[chosen]) > 0).all() else chosen[:0]
+
+    def misses(self, server: Server, served: Served) -> Misses:
+        measured, typical = self.measured, served.as_seen(server.delay._replace(scatter_s=0))
+        unstreamed = self.scored & ~self.streamed
+        spans = (np.diff((one.arrival_s + one.runtime_s)[self.drain]) for one in (typical, measured))
+        predicted_s = np.array([window.predicted_s(server) for window in self.windows])
+        parts = [
+            Misses.between(
+                typical.first_token_s[self.streamed], measured.first_token_s[self.streamed], _REQUESTS_WEIGHT
+            ),
+            Misses.between(typical.token_s[self.decoded], measured.token_s[self.decoded], _REQUESTS_WEIGHT),
+            Misses.between(typical.runtime_s[unstreamed], measured.runtime_s[unstreamed], _REQUESTS_WEIGHT),
+            Misses.between(next(spans), next(spans), _WINDOWS_WEIGHT),
+            Misses.between(predicted_s, np.array([window.seconds for window in self.windows]), _WINDOWS_WEIGHT),
+        ]
+        if not self.is_burst and self.scored.sum() >= _LEAST_FOR_PERCENTILES:
+            simulated = self.simulated_figures(server, served)
+            pairs = np.array([(simulated.get(name, 0), self.figures[name]) for name in JUDGED if name in self.figures])
+            if len(pairs):
+                errors, weights = Misses.between(pairs[:, 0], pairs[:, 1], len(pairs))
+                parts.append(Misses(errors, weights * _FIGURES_WEIGHT / len(pairs)))
+        return Misses.joined(parts)
+
+    def simulated_figures(self, server: Server, served: Served) -> dict[str, float]:
+        return figures_of(served.as_seen(server.delay), self.scored)
+
+
+def _that_ran(rows: pa.Table) -> pa.Table:
+    """A stage that was cut short is of use: up to then, what was unfinished had not failed."""
+    requests = Requests.of(rows)
+    if not requests.ok.any():
+        raise Unusable("no request of it was answered")
+    ended_at = requests.arrival_s + requests.runtime_s
+    failed_early = ~requests.ok & (ended_at < ended_at[requests.ok].max())
+    if failed_early.mean() > _MOST_FAILED_SHARE:
+        raise Unusable(f"{failed_early.mean():.0%} of its requests failed")
+    if (pc.sum(rows["cached_tokens"]).as_py() or 0) > _MOST_CACHED_SHARE * np.nansum(requests.prompt_tokens):
+        raise Unusable("its prompts came from a cache")
+    known = pc.and_(pc.is_valid(rows["prompt_tokens"]), pc.is_valid(rows["output_tokens"]))
+    timed = pc.or_(pc.is_valid(rows["runtime_s"]), pc.not_equal(rows["status"], Status.OK.value))
+    ran = rows.filter(pc.and_(pc.and_(known, timed), pc.is_in(rows["status"], pa.array(map(str, _RAN)))))
+    if not Requests.of(ran).ok.any():
+        raise Unusable("its rows have no token counts or no runtimes")
+    return ran
+
+
+def _as_sent(rows: pa.Table) -> pa.Table:
+    """With times that count from when each request left. What the client took before that is not the server's."""
+    sent_s = pc.coalesce(rows["sent_s"], rows["arrival_s"])
+    late_s = pc.subtract(sent_s, rows["arrival_s"])
+    changed = {name: pc.subtract(rows[name], late_s) for name in ("first_token_s", "runtime_s")} | {"arrival_s": sent_s}
+    chunks = rows["token_times_s"].combine_chunks()
+    if chunks.null_count < len(chunks):
+        own_late_s = late_s.to_numpy()[pc.list_parent_indices(chunks).to_numpy()]
+        offsets = np.r_[0, np.cumsum(pc.list_value_length(chunks).fill_null(0).to_numpy())].astype(np.int32)
+        times = chunks.flatten().to_numpy(zero_copy_only=False) - own_late_s
+        changed["token_times_s"] = pa.ListArray.from_arrays(offsets, times)
+    return pa.table({name: changed.get(name, rows[name]) for name in rows.column_names}).sort_by("arrival_s")
+
+
+def _occupancy(requests: Requests, scored: np.ndarray) -> tuple[Peak, Floats]:
+    """From the measured times alone, with each request's tokens spread evenly over its decoding."""
+    ended_at = requests.arrival_s + np.nan_to_num(requests.runtime_s)
+    unstreamed_s = np.where(requests.ok, 0, np.inf)
+    began_at = requests.arrival_s + np.where(np.isnan(requests.first_token_s), unstreamed_s, requests.first_token_s)
+    ran = began_at <= ended_at
+    began_at, ended_at, scored = began_at[ran], ended_at[ran], scored[ran]
+    prompts, steps = requests.prompt_tokens[ran], np.maximum(requests.output_tokens[ran] - 1, 0)
+    seconds = np.maximum(ended_at - began_at, 1e-9)
+    # How far an unfinished request got is not known, so it goes at the others' pace.
+    finished = requests.ok[ran]
+    steps = np.where(finished, steps, np.minimum(steps, seconds * np.median((steps / seconds)[finished])))
+
+    def progress(moment: float) -> Floats:
+        return np.asarray(steps * np.clip((moment - began_at) / seconds, 0, 1))
+
+    peak = Peak(1, float((prompts + steps).max()))
+    for moment in np.unique(began_at):
+        running = (began_at <= moment) & (moment < ended_at)
+        held = float((prompts + progress(moment))[running].sum())
+        peak = Peak(max(peak.sequences, int(running.sum())), max(peak.kv_tokens, held))
+
+    mean_steps = []
+    decoded = np.flatnonzero(scored & (steps > 0) & (ended_at > began_at))
+    for one in decoded[:: len(decoded) // _MOST_MEAN_STEPS + 1]:
+        before, after = progress(began_at[one]), progress(ended_at[one])
+        read = prompts[(began_at > began_at[one]) & (began_at <= ended_at[one])].sum()
+        context = ((after - before) * (prompts + (before + after) / 2)).sum()
+        mean_steps.append(np.array([seconds[one], (after - before).sum(), context, read]) / steps[one])
+    return peak, np.array(mean_steps).reshape(-1, 4)

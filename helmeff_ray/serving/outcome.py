@@ -1,0 +1,45 @@
+"""What a probe found out, as a row."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from helmeff_ray.serving.calibration.cache import calibration_of
+from helmeff_ray.serving.calibration.calibrate import Calibration
+from helmeff_ray.serving.server import Bounds, Delay, StepTime
+from helmeff_ray.store.manifest import TargetRecord
+
+_LIMIT_NAMES = {"max_sequences": "sequences", "kv_cache_tokens": "tokens of KV cache"}
+
+
+def probe_row(run_dir: Path, name: str, record: TargetRecord) -> tuple[dict[str, Any], list[str]]:
+    """The row that `+sweep=serving` prints, and warnings. Where the model does not hold, it has no constants."""
+    calibration = calibration_of(run_dir, name, record)
+    server = calibration.server if calibration.holds else None
+    row: dict[str, Any] = {"target": name, "holds": calibration.holds}
+    row |= {"check_error": calibration.check_error, "fit_error": calibration.fit_error}
+    for limit in Bounds._fields:
+        value = getattr(server.bounds, limit) if server else math.inf
+        row[limit] = int(value) if math.isfinite(value) else None
+        row[f"{limit}_source"] = calibration.sources[limit] if server else None
+    row |= {key: getattr(server.step, key) if server else None for key in StepTime._fields}
+    row |= {f"delay_{key}": getattr(server.delay, key) if server else None for key in Delay._fields}
+    row["problem"] = calibration.problem
+    warnings = [*calibration.notes, *unknown_limits(calibration)]
+    return row, warnings + [f"nothing can be simulated: {calibration.problem}"] * (not calibration.holds)
+
+
+def unknown_limits(calibration: Calibration) -> list[str]:
+    if not calibration.holds or calibration.server is None:
+        return []
+    reached = {"max_sequences": calibration.reach.sequences, "kv_cache_tokens": calibration.reach.kv_tokens}
+    notes = [
+        f"its stages met no limit at {reached[limit]:,} {words}, and none is stated, so the simulator has none"
+        for limit, words in _LIMIT_NAMES.items()
+        if calibration.sources[limit] == "not reached"
+    ]
+    if calibration.sources["step_tokens"] == "assumed":
+        notes.append(
+            f"its stages do not show its tokens a step; {calibration.server.bounds.step_tokens:,.0f} is assumed"
+        )
+    return notes

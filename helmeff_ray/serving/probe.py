@@ -1,0 +1,251 @@
+"""The stages of `+sweep=serving`. Each is sized by the speed that those before it showed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from helmeff_ray.serving.stage_summary import Requests
+from helmeff_ray.store.manifest import ServerLimits, TargetRecord
+from helmeff_ray.sweep.traffic import Purpose, Stage, Traffic
+
+WARM_UP, _PACE, _ALONE, _FEW, _MANY = "probe-warmup", "probe-pace", "probe-alone", "probe-few", "probe-many"
+_MEDIUM, _LONG, _MIXED, _STEADY, _CHECK = "probe-medium", "probe-long", "probe-mixed", "probe-steady", "check"
+
+# Where the server does not say. Nearly every served model takes this much.
+_USUAL_CONTEXT = 4096
+# Left free for a chat template, and for a prompt that comes out longer than was asked.
+_CONTEXT_SHARE = 0.85
+_LONGEST_PROMPT, _SHORT_PROMPT, _MEDIUM_PROMPT, _LONG_PROMPT = 8000, 32, 768, 4096
+_LONGEST_OUTPUT, _SHORTEST_OUTPUT = 256, 6
+# Above the 256 sequences that is vLLM's default on most cards, and below the usual limit of 1,024 open files.
+_USUAL_CROWD, _LARGEST_CROWD, _SMALL_CROWD = 320, 640, 24
+# How far a burst goes past a stated limit, to see that it is one.
+_PAST_A_LIMIT = 1.25
+_MOST_IN_A_STAGE = {_MEDIUM: 128, _LONG: 200, _STEADY: 400, _CHECK: 400}
+# Seconds that each stage aims at. A server whose step is slower than `_BRISK_STEP_S` gets up to twice as long.
+_SECONDS = {_ALONE: 3.0, _FEW: 1.5, _MANY: 4.0, _MEDIUM: 2.5, _LONG: 10.0, _MIXED: 4.0, _STEADY: 6.0, _CHECK: 6.0}
+_BRISK_STEP_S, _MOST_STRETCH = 0.04, 2.0
+# Of the rate that would saturate the server; and mean prompt and output. The check has a mix of its own.
+_STEADY_LOADS = {_STEADY: (0.6, 900, 48), _CHECK: (0.5, 500, 64)}
+_LEAST_STEADY = 16
+_LADDER_RATIO, _MOST_RUNGS = 1.6, 14
+
+MOST_REQUESTS = 8 + 4 * _MOST_RUNGS + 2 * _SMALL_CROWD + _LARGEST_CROWD + sum(_MOST_IN_A_STAGE.values())
+# Prompts and outputs together.
+MOST_TOKENS = (
+    MOST_REQUESTS * (_SHORT_PROMPT + _LONGEST_OUTPUT)
+    + 4 * _MOST_RUNGS * _LONGEST_PROMPT
+    + 2 * _SMALL_CROWD * _MEDIUM_PROMPT
+    + _MOST_IN_A_STAGE[_MEDIUM] * _MEDIUM_PROMPT
+    + _MOST_IN_A_STAGE[_LONG] * _LONG_PROMPT
+    + sum(_MOST_IN_A_STAGE[name] * 2 * prompt for name, (_, prompt, _) in _STEADY_LOADS.items())
+)
+
+
+def next_stage(
+    record: TargetRecord, rows_of: Callable[[str], pa.Table], context_tokens: int | None, seed: int
+) -> Stage | None:
+    """None once the check is played, or when the server answered nothing in a stage that the rest is sized by."""
+    name = next((name for name in _BUILDERS if name not in record.stages), None)
+    if name is None:
+        return None
+    seen = {done: Requests.of(rows_of(done)) for done in _BUILDERS if done in record.stages}
+    if any(not seen[done].ok.any() for done in (_PACE, _ALONE, _FEW) if done in seen):
+        return None
+    room = min(context_tokens or _USUAL_CONTEXT, record.limits.kv_cache_tokens or math.inf)
+    chance = np.random.default_rng([seed, list(_BUILDERS).index(name)])
+    return _BUILDERS[name](_Known(name, seen, record.limits, int(room * _CONTEXT_SHARE), chance))
+
+
+@dataclass(frozen=True)
+class _Known:
+    """What is known when the stage `name` is sized."""
+
+    name: str
+    seen: dict[str, Requests]
+    limits: ServerLimits
+    # The most tokens of one request.
+    room: int
+    chance: np.random.Generator
+
+    def answered(self, *names: str) -> list[Requests]:
+        return [self.seen[name] for name in names if name in self.seen and self.seen[name].ok.any()]
+
+    @property
+    def step_s(self) -> float:
+        """Of one sequence alone."""
+        alone = self.answered(_PACE, _ALONE)[-1]
+        streamed = alone.token_s[alone.ok & (alone.token_s > 0)]
+        whole = (alone.runtime_s / np.maximum(alone.output_tokens, 1))[alone.ok]
+        return float(np.median(streamed) if len(streamed) else whole.min())
+
+    @property
+    def seconds(self) -> float:
+        return _SECONDS[self.name] * float(np.clip(self.step_s / _BRISK_STEP_S, 1, _MOST_STRETCH))
+
+    @property
+    def prompt_tokens_per_s(self) -> float:
+        """The best that was seen, alone or in a burst."""
+        rates = [(one.prompt_tokens / _waits(one))[one.ok].max() for one in self.answered(_PACE, _ALONE)]
+        bursts = self.answered(_MEDIUM, _LONG)
+        return float(max(rates + [one.prompt_tokens[one.ok].sum() / _waits(one)[one.ok].max() for one in bursts]))
+
+    @property
+    def crowded_token_s(self) -> float:
+        """The server's time for one output token, in the largest batch so far."""
+        burst = self.answered(_FEW, _MANY)[-1]
+        return float(burst.runtime_s[burst.ok].max() / max(burst.output_tokens[burst.ok].sum(), 1))
+
+    def output(self, seconds: float, most: int = _LONGEST_OUTPUT) -> int:
+        """As many tokens as one sequence gets in this time."""
+        return int(max(min(seconds / self.step_s, most, self.room // 2), _SHORTEST_OUTPUT))
+
+    def prompt(self, wanted: float, output: int, seconds: float = math.inf) -> int:
+        return int(max(min(wanted, self.room - output, seconds * self.prompt_tokens_per_s), 1))
+
+    def stage(self, prompts: ArrayLike, outputs: ArrayLike, arrival_s: ArrayLike = 0.0) -> Stage:
+        prompts, outputs, arrival_s = np.broadcast_arrays(prompts, outputs, arrival_s)
+        traffic = Traffic(prompts.astype(np.int64), outputs.astype(np.int64), arrival_s.astype(np.float64))
+        return Stage(self.name, "trace", traffic, float(arrival_s.max()) + 1, purpose="probe", keeps_token_times=True)
+
+    def in_turn(self, prompts: ArrayLike, output: int, seconds: float) -> Stage:
+        stage = self.stage(prompts, output)
+        traffic = replace(stage.traffic, arrival_s=None)
+        return replace(stage, arrivals="users", concurrency=1, traffic=traffic, seconds=seconds)
+
+    def burst(self, count: int, prompt: int, shortest: int, longest: int) -> Stage:
+        """Its outputs are staggered, so that it drains through every batch size."""
+        return self.stage(prompt, np.linspace(shortest, longest, count).round())
+
+
+def _waits(requests: Requests) -> np.ndarray:
+    return np.where(np.isnan(requests.first_token_s), requests.runtime_s, requests.first_token_s)
+
+
+def _ladder(longest: int) -> np.ndarray:
+    shortest = min(_SHORT_PROMPT // 2, longest)
+    rungs = int(np.clip(math.log(longest / shortest, _LADDER_RATIO) + 1, 3, _MOST_RUNGS))
+    return np.geomspace(shortest, longest, rungs).round()
+
+
+def _warm_up(known: _Known) -> Stage:
+    """Opens connections and wakes the engine. Nothing is fitted on it."""
+    return known.stage(np.minimum([16, 32, 64, 600], known.room // 2), _SHORTEST_OUTPUT)
+
+
+def _pace(known: _Known) -> Stage:
+    return known.stage([min(_MEDIUM_PROMPT, known.room // 2)], min(16, known.room // 2))
+
+
+def _alone(known: _Known) -> Stage:
+    """Prefill by length, and the delay outside the steps."""
+    ladder = _ladder(known.prompt(_LONGEST_PROMPT, _SHORTEST_OUTPUT, known.seconds / 3))
+    prompts = np.concatenate([known.chance.permutation(ladder), known.chance.permutation(ladder)])
+    return known.in_turn(prompts, _SHORTEST_OUTPUT, 1.5 * known.seconds)
+
+
+def _few(known: _Known) -> Stage:
+    longest = known.output(known.seconds / 2, most=96)
+    prompt = known.prompt(_SHORT_PROMPT, longest)
+    count = int(np.clip(known.seconds * known.prompt_tokens_per_s / prompt, 6, _SMALL_CROWD))
+    return known.burst(count, prompt, max(longest // 4, 2), longest)
+
+
+def _many(known: _Known) -> Stage:
+    """The cost of a sequence, and the most that run at once."""
+    longest = known.output(known.seconds / 4, most=96)
+    prompt = known.prompt(_SHORT_PROMPT, longest)
+    few = known.seen[_FEW]
+    # A batch shares the cost of a step, so only the rest grows with its size.
+    shared_s = known.step_s * few.output_tokens.max() / few.output_tokens.sum()
+    token_s = max(known.crowded_token_s - shared_s, known.step_s / _LARGEST_CROWD)
+    affordable = known.seconds / (token_s * longest * 2 / 3)
+    stated = known.limits.max_sequences
+    wanted = min(stated * _PAST_A_LIMIT + 2, _LARGEST_CROWD) if stated else _USUAL_CROWD
+    return known.burst(int(min(wanted, max(affordable, 1.5 * len(few.ok)))), prompt, max(longest // 3, 2), longest)
+
+
+def _medium(known: _Known) -> Stage:
+    """How many prompt tokens share a step."""
+    longest = known.output(known.seconds / 4, most=64)
+    prompt = known.prompt(_MEDIUM_PROMPT, longest, known.seconds / 8)
+    count = _affordable(known, known.seconds, prompt, longest)
+    return known.burst(count, prompt, max(longest // 2, 2), longest)
+
+
+def _long(known: _Known) -> Stage:
+    """The cost of context, and the KV cache's size if it can be filled in time."""
+    stated = known.limits.kv_cache_tokens
+    seconds = known.seconds / 2 if stated else known.seconds
+    longest = known.output(known.seconds / 8, most=160)
+    prompt = known.prompt(_LONG_PROMPT, longest, seconds / 8)
+    count = _affordable(known, seconds, prompt, longest)
+    if stated:
+        count = min(count, math.ceil(_PAST_A_LIMIT * stated / prompt))
+    # The first must still be running when the last is let in.
+    return known.burst(count, prompt, max(longest * 2 // 3, 2), longest)
+
+
+def _affordable(known: _Known, seconds: float, prompt: int, output: int) -> int:
+    each_s = prompt / known.prompt_tokens_per_s + output * known.crowded_token_s
+    return int(np.clip(seconds / each_s, 4, _MOST_IN_A_STAGE[known.name]))
+
+
+def _mixed(known: _Known) -> Stage:
+    """Prompts that come one at a time, among sequences that are decoding."""
+    output = known.output(known.seconds / 2)
+    seats = known.limits.max_sequences or _most_running(known.answered(_FEW, _MANY)[-1])
+    decoding = int(np.clip(known.seconds / (2 * output * known.crowded_token_s), 1, max(min(seats // 2, 16), 1)))
+    short = known.prompt(_SHORT_PROMPT * 4, output, known.seconds / (8 * decoding))
+    ladder = _ladder(known.prompt(_LONG_PROMPT, 2, known.seconds / 12))
+    prompts = np.concatenate([known.chance.permutation(ladder), known.chance.permutation(ladder)])
+    steps_apart = max(output / (len(prompts) + 2), 6) * known.chance.uniform(0.8, 1.2, len(prompts))
+    gaps = prompts / known.prompt_tokens_per_s + steps_apart * known.step_s
+    arrival_s = decoding * short / known.prompt_tokens_per_s + 6 * known.step_s + np.cumsum(gaps) - gaps
+    kept = max(int((arrival_s < known.seconds).sum()), 2)
+    return known.stage(
+        np.r_[np.full(decoding, short), prompts[:kept]],
+        np.r_[np.full(decoding, output), np.full(kept, 2)],
+        np.r_[np.zeros(decoding), arrival_s[:kept]],
+    )
+
+
+def _most_running(burst: Requests) -> int:
+    began, ended = (burst.arrival_s + _waits(burst))[burst.ok], (burst.arrival_s + burst.runtime_s)[burst.ok]
+    return int(((began[:, None] >= began) & (began[:, None] <= ended)).sum(axis=1).max())
+
+
+def _steady(known: _Known) -> Stage:
+    """Poisson arrivals of mixed lengths, below saturation."""
+    load, prompt, output = _STEADY_LOADS[known.name]
+    output = known.output(known.seconds / 12, most=min(output, known.room // 4))
+    prompt = max(known.prompt(2 * prompt, 2 * output, known.seconds / _LEAST_STEADY) // 2, 1)
+    rate = load / (prompt / known.prompt_tokens_per_s + output * known.crowded_token_s)
+    if stated := known.limits.kv_cache_tokens:
+        rate = min(rate, load * stated / (prompt + output) / (2 * output * known.step_s))
+    count = int(np.clip(rate * known.seconds, _LEAST_STEADY, _MOST_IN_A_STAGE[known.name]))
+    seconds = min(count / rate, 2 * known.seconds)
+    count = max(round(rate * seconds), 4)
+    prompts = known.chance.permutation(np.linspace(0.1, 1.9, count)) * prompt
+    outputs = known.chance.permutation(np.linspace(0.5, 1.5, count)) * output
+    stage = known.stage(np.ceil(prompts), np.ceil(outputs), np.sort(known.chance.uniform(0, seconds, count)))
+    purpose: Purpose = "check" if known.name == _CHECK else "probe"
+    return replace(stage, arrivals="poisson", rate=count / seconds, seconds=seconds, purpose=purpose)
+
+
+_BUILDERS: dict[str, Callable[[_Known], Stage]] = {
+    WARM_UP: _warm_up,
+    _PACE: _pace,
+    _ALONE: _alone,
+    _FEW: _few,
+    _MANY: _many,
+    _MEDIUM: _medium,
+    _LONG: _long,
+    _MIXED: _mixed,
+    _STEADY: _steady,
+    _CHECK: _steady,
+}

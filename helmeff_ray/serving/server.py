@@ -1,0 +1,68 @@
+"""A server as the simulator knows it: the time of a step, the delay outside the steps, and its limits."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+# The most tokens of a step that vLLM and SGLang replay as a CUDA graph by default. Larger steps cost the host more.
+GRAPH_TOKENS = 512
+
+
+class StepTime(NamedTuple):
+    base_s: float
+    sequence_s: float = 0.0
+    context_token_s: float = 0.0
+    prompt_token_s: float = 0.0
+    # Of each prompt token with each that comes before it.
+    attention_pair_s: float = 0.0
+    # So many tokens ride on the reading of the weights, at no cost in compute.
+    free_tokens: float = 0.0
+    # What a decoding sequence beyond those adds, as a share of a prompt token.
+    crowding: float = 0.0
+    # The host's time for a step that holds a prompt, up to GRAPH_TOKENS and above. The device works meanwhile.
+    small_floor_s: float = 0.0
+    large_floor_s: float = 0.0
+    # 1 where a step is chosen while the one before it runs, so that an arrival waits a step more; else 0.
+    lookahead: float = 0.0
+
+    def seconds(self, sequences: float, context: float, prefill: float = 0, pairs: float = 0) -> float:
+        base_s, sequence_s, context_token_s, prompt_token_s, pair_s, free, crowding, small_s, large_s, _ = self
+        seconds = base_s + sequence_s * sequences + context_token_s * context
+        free -= sequences
+        if free < 0:
+            seconds -= crowding * prompt_token_s * free
+            free = 0
+        if not prefill:
+            return seconds
+        seconds += pair_s * pairs
+        if prefill > free:
+            seconds += prompt_token_s * (prefill - free)
+        floor_s = small_s if prefill + sequences <= GRAPH_TOKENS else large_s
+        return seconds if seconds > floor_s else floor_s
+
+
+class Delay(NamedTuple):
+    """What holds up a request, and not the server: the network, tokenizing, and handing out the streams."""
+
+    request_s: float = 0.0
+    prompt_token_s: float = 0.0
+    sequence_s: float = 0.0
+    # The scale of an exponential scatter round that.
+    scatter_s: float = 0.0
+
+
+class Bounds(NamedTuple):
+    step_tokens: float = math.inf
+    max_sequences: float = math.inf
+    kv_cache_tokens: float = math.inf
+
+
+@dataclass(frozen=True)
+class Server:
+    step: StepTime
+    delay: Delay
+    bounds: Bounds
+
+    def slowed(self, factor: float) -> "Server":
+        times = {name: value * factor for name, value in self.step._asdict().items() if name.endswith("_s")}
+        return replace(self, step=self.step._replace(**times), delay=Delay(*(part * factor for part in self.delay)))
