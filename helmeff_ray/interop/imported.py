@@ -33,8 +33,8 @@ class Imported:
     trials: pa.Table | None = None
     stages: dict[str, ImportedStage] = field(default_factory=dict)
     limits: ServerLimits = field(default_factory=ServerLimits)
-    # Whether another file's trials under this name may be pooled with its own.
-    pools_trials: bool = False
+    # By the user or after a model, and not after its file: another file under this name is of the same server.
+    is_named: bool = False
     architecture: Architecture | None = None
     anatomy: Anatomy | None = None
     tp: int | None = None
@@ -63,6 +63,8 @@ class ImportOptions:
     kind: str | None = None
     # The name for each file's one target.
     target: str | None = None
+    # `prompt_tokens`, `output_tokens` and `batch_size`, for a file that has only times.
+    shape: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -76,3 +78,5 @@ class Importer:
     suffixes: tuple[str, ...] = ()
     # The format's own rules for a target, applied after the user's flags.
     complete: Callable[[Imported, Path, Callable[[], Catalog]], None] | None = None
+    # Whether it uses `ImportOptions.shape`.
+    takes_shape: bool = False

@@ -12,6 +12,7 @@ from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.imported import Catalog, Imported, Importer, ImportOptions
 from helmeff_ray.interop.records import with_limits
 from helmeff_ray.interop.registry import sources_in
+from helmeff_ray.interop.stages import named_beside
 from helmeff_ray.store.manifest import ServerLimits
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
@@ -28,10 +29,13 @@ class Found(NamedTuple):
 
 
 def read_targets(paths: Sequence[Path], options: ImportOptions) -> list[Found]:
+    sources = {source: importer for path in paths for source, importer in sources_in(path)}
+    if options.shape and (len(sources) > 1 or not all(importer.takes_shape for importer in sources.values())):
+        flag = next(iter(options.shape)).replace("_", "-")
+        raise InputError(f"--{flag} is for one file of `vllm bench latency`. Other files state their lengths.")
     found = [
         Found(target, source, importer, [])
-        for path in paths
-        for source, importer in sources_in(path)
+        for source, importer in sources.items()
         for target in _named(importer.read(source, options), source, options.target)
     ]
     found = _joined(found)
@@ -46,7 +50,7 @@ def _named(targets: list[Imported], source: Path, name: str | None) -> list[Impo
         raise InputError(f"--target names one target, and {source} has {len(targets)}.")
     for target in targets:
         target.model = name if target.model == target.name else target.model
-        target.name, target.pools_trials = name, True
+        target.name, target.is_named = name, True
     return targets
 
 
@@ -66,15 +70,10 @@ def _joined(found: list[Found]) -> list[Found]:
 def _can_join(first: Imported, later: Imported) -> bool:
     if first.name != later.name or first.helm_model or later.helm_model:
         return False
-    return first.trials is None or later.trials is None or (first.pools_trials and later.pools_trials)
+    return first.trials is None or later.trials is None or (first.is_named and later.is_named)
 
 
 def _join(first: Imported, later: Imported, source: Path) -> None:
-    for name in first.stages.keys() & later.stages.keys():
-        raise InputError(
-            f"Two files have the stage {name} of {first.name}, one of them {source}. "
-            "Import each once, with --target NAME if they are of different servers."
-        )
     facts = [(first, later, name) for name in ("tp", "pp", "gpus", "dtype", "device")]
     for ours, theirs, name in [*facts, *((first.limits, later.limits, name) for name in ServerLimits.model_fields)]:
         values = {getattr(ours, name), getattr(theirs, name)} - {None}
@@ -82,12 +81,12 @@ def _join(first: Imported, later: Imported, source: Path) -> None:
             raise InputError(f"{source} gives {first.name} another {name}. Import it apart, with --target NAME.")
         setattr(ours, name, next(iter(values), None))
     if first.trials is None:
-        first.trials, first.kind, first.pools_trials = later.trials, later.kind, later.pools_trials
+        first.trials, first.kind, first.is_named = later.trials, later.kind, later.is_named
     elif later.trials is not None:
         if first.kind != later.kind or first.trials.equals(later.trials):
             raise InputError(f"{source} repeats trials of {first.name}, or has another kind. Import it apart.")
         first.trials = pa.concat_tables([first.trials, later.trials], promote_options="permissive")
-    first.stages |= later.stages
+    first.stages |= named_beside(first.stages, later.stages, later.is_named, f"{source}: {first.name}")
     first.notes += later.notes
     if not (first.record and later.record):
         first.notes.append("several files name it, and are taken to be of one server; --target NAME keeps one apart")

@@ -13,9 +13,10 @@ from helmeff_ray.analysis.prices.sources import configured_prices
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, ImportedStage
 from helmeff_ray.interop.records import as_record, as_trials, with_limits
+from helmeff_ray.interop.stages import named_beside
 from helmeff_ray.store.manifest import Manifest, Origin, TargetRecord, read_manifest
 from helmeff_ray.store.set_up import SetUp
-from helmeff_ray.store.stages import write_stage
+from helmeff_ray.store.stages import read_stage, write_stage
 from helmeff_ray.store.trials import read_trials
 from helmeff_ray.store.writer import is_being_written
 
@@ -41,10 +42,12 @@ class Merge:
 
     def add_imported(self, target: Imported, source: Path) -> None:
         if target.trials is None and not (target.stages or target.helm_model or target.record):
-            raise InputError(f"{source} has nothing of {target.name} but warm-ups.")
+            raise InputError(f"{source} has no finished request of {target.name} but warm-ups.")
         record = as_record(target, source)
         if earlier := self.manifest.targets.get(target.name):
             self._extend(earlier, record, target)
+            whose = f"{source}: {target.name} in {self.run_dir}"
+            target.stages = named_beside(self._stages_of(target.name), target.stages, target.is_named, whose)
         else:
             self.manifest.targets[target.name] = record
         if target.trials is not None:
@@ -58,8 +61,6 @@ class Merge:
         has_trials = earlier.trials_done and target.trials is not None
         if has_trials or earlier.helm_model or later.helm_model or not (earlier.stages or target.stages):
             raise InputError(f"{taken}. Import into another folder.")
-        for name in earlier.stages.keys() & target.stages.keys():
-            raise InputError(f"{taken}, with the stage {name}. If this is another server's, give --target NAME.")
         ours, theirs = _facts(earlier), _facts(later)
         if target.gpus is None and target.tp is None and "gpus" in ours:
             theirs.pop("gpus", None)  # It was only assumed.
@@ -73,6 +74,15 @@ class Merge:
             earlier.trials_done = earlier.trials_planned = later.trials_done
             earlier.settings["kind"], earlier.caveat = target.kind, later.caveat
         self.notes.append((target.name, f"added to what {self.run_dir} had of it, as of the same server"))
+
+    def _stages_of(self, target: str) -> dict[str, ImportedStage]:
+        stages = {}
+        for name, record in self.manifest.targets[target].stages.items():
+            rows = self.stages.get((target, name))
+            stages[name] = ImportedStage(
+                record, read_stage(self.run_dir, record) if rows is None and record.file else rows
+            )
+        return stages
 
     def _add_stage(self, target: str, name: str, stage: ImportedStage) -> None:
         self.manifest.targets[target].stages[name] = stage.record

@@ -7,6 +7,7 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.interop import megatron_log, trial_table
 from helmeff_ray.interop.helm import importers as helm
 from helmeff_ray.interop.imported import Importer
+from helmeff_ray.interop.tools import aiperf, guidellm, llmperf, llmservingsim, vllm_bench
 
 # The first that recognizes a path reads it.
 IMPORTERS = [
@@ -14,8 +15,24 @@ IMPORTERS = [
     helm.RUNTIME_FILE,
     megatron_log.IMPORTER,
     trial_table.OF_A_RUN,
+    vllm_bench.SERVE,
+    vllm_bench.LATENCY,
+    guidellm.IMPORTER,
+    aiperf.RECORDS,
+    aiperf.SUMMARY,
+    llmperf.RESPONSES,
+    llmperf.SUMMARY,
+    llmservingsim.IMPORTER,
     trial_table.IMPORTER,
 ]
+# A tool may write several files about one test. Given one of them, each of these names the one that is read.
+_MAIN_FILES = (
+    aiperf.records_of,
+    guidellm.report_beside,
+    llmperf.responses_beside,
+    llmservingsim.requests_beside,
+    vllm_bench.result_beside,
+)
 
 _HEAD_BYTES = 8192
 # They lie beside HELM's runtime files and beside an exported table, and hold no trials.
@@ -24,6 +41,7 @@ _NOT_MEASUREMENTS = ("training_efficiency.json", "cost_models.csv")
 
 def sources_in(path: Path) -> Iterator[tuple[Path, Importer]]:
     """The path itself, or the files of a folder that no importer takes whole; each with its importer."""
+    path = next(filter(None, (main_file(path, _head(path)) for main_file in _MAIN_FILES)), path)
     if importer := _importer_for(path):
         yield path, importer
         return
@@ -32,11 +50,13 @@ def sources_in(path: Path) -> Iterator[tuple[Path, Importer]]:
 
 
 def _importer_for(path: Path) -> Importer | None:
-    head = b"" if path.is_dir() else _head(path)
+    head = _head(path)
     return next((importer for importer in IMPORTERS if importer.recognizes(path, head)), None)
 
 
 def _head(path: Path) -> bytes:
+    if path.is_dir():
+        return b""
     try:
         with path.open("rb") as file:
             # Without its zeros, UTF-16 shows the same key words as UTF-8.

@@ -1,6 +1,8 @@
 """Imported requests that were made under load, as stages."""
 
+import itertools
 import re
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.analysis.fits.samples import Floats
+from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, ImportedStage
 from helmeff_ray.interop.tabular.reader import Mask
 from helmeff_ray.serving.stage_summary import PERCENTILES, Limits, Requests, summarize
@@ -51,11 +54,34 @@ def add_stage(target: Imported, name: str, stage: ImportedStage) -> None:
         return
     if name.lower().startswith("probe"):
         stage.record.purpose = "probe"
-    free, number = name, 1
-    while free in target.stages:
-        number += 1
-        free = f"{name}-{number}"
-    target.stages[free] = stage
+    target.stages[free_name(name, target.stages)] = stage
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    numbered = (f"{name}-{number}" if number > 1 else name for number in itertools.count(1))
+    return next(free for free in numbered if free not in taken)
+
+
+def named_beside(
+    earlier: Mapping[str, ImportedStage], later: Mapping[str, ImportedStage], may_rename: bool, whose: str
+) -> dict[str, ImportedStage]:
+    """The later stages, under names that are free. The same stage twice would halve the doubt, and add nothing."""
+    named: dict[str, ImportedStage] = {}
+    for name, stage in later.items():
+        if any(_is_same(stage, other) for other in earlier.values()):
+            raise InputError(f"{whose} has the stage {name} already. Import each file or run once.")
+        if name in earlier and not may_rename:
+            raise InputError(
+                f"{whose} has another stage named {name} already. Say whose this one is, with --target NAME."
+            )
+        named[free_name(name, {*earlier, *named})] = stage
+    return named
+
+
+def _is_same(one: ImportedStage, other: ImportedStage) -> bool:
+    if one.rows is None or other.rows is None:
+        return one.rows is other.rows and one.record.summary == other.record.summary
+    return all(one.rows[name].equals(other.rows[name]) for name in ("arrival_s", "runtime_s"))
 
 
 def timed_stage(rows: pa.Table, record: StageRecord) -> ImportedStage:

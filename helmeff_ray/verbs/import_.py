@@ -38,11 +38,15 @@ def import_(
     kv_cache_tokens: int | None = None,
     max_sequences: int | None = None,
     step_tokens: int | None = None,
+    prompt_tokens: int | None = None,
+    output_tokens: int | None = None,
+    batch_size: int | None = None,
 ) -> pa.Table:
     """Measurements made elsewhere, and other runs, become a run folder or join one. One row per target.
 
     `scale`, `gpus` and `arch` are one value for every target, or values by the name of a target or a model.
     `kv_cache_tokens`, `max_sequences` and `step_tokens` are the limits of the server that was under load.
+    `prompt_tokens`, `output_tokens` and `batch_size` say what `vllm bench latency` timed, which its file does not.
     """
     if kind not in (None, "idealized", "denoised"):
         raise InputError("--kind takes idealized or denoised.")
@@ -59,14 +63,17 @@ def import_(
     }
     flags["target"] = target
     limits = {"kv_cache_tokens": kv_cache_tokens, "max_sequences": max_sequences, "step_tokens": step_tokens}
-    for name, value in limits.items():
+    shape = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "batch_size": batch_size}
+    for name, value in (limits | shape).items():
         flag = name.replace("_", "-")
         if value is not None and not (isinstance(value, Integral) and value > 0):
             raise InputError(f"--{flag} takes a whole number above 0.")
         flags[flag] = value
     if not files and (given := [flag for flag, value in flags.items() if value is not None]):
         raise InputError(f"--{given[0]} is for files. A run folder is merged as it is.")
-    found = read_targets(files, ImportOptions(columns or {}, kind, target))
+    found = read_targets(
+        files, ImportOptions(columns or {}, kind, target, {name: size for name, size in shape.items() if size})
+    )
     shapes = {name: described(str(given)) for name, given in by_target("arch", arch, found).items()}
     apply_flags(
         found,

@@ -23,4 +23,6 @@ def add_flags(importing: argparse.ArgumentParser) -> None:
     importing.add_argument("--kv-cache-tokens", type=int, metavar="N", help="what the server's KV cache holds")
     importing.add_argument("--max-sequences", type=int, metavar="N", help="how many requests it runs at once")
     importing.add_argument("--step-tokens", type=int, metavar="N", help="how many tokens it takes in one step")
+    for flag, metavar in (("--prompt-tokens", "P"), ("--output-tokens", "O"), ("--batch-size", "B")):
+        importing.add_argument(flag, type=int, metavar=metavar, help="what `vllm bench latency` timed")
     add_columns(importing)

@@ -30,6 +30,13 @@ _BAD_WORDS = {
 }
 _NO_ERROR_WORDS = frozenset({"[]", "{}", "no error", "no errors", "no_error"})
 _HTTP_CODE = re.compile(r"(?:http\S* )?([1-5]\d\d)(\.0+|\W\D*)?")
+_HTTP_FAILURE = re.compile(r"(?:^|error '|HTTP |status[ =:]+)([45]\d\d)\b")
+_FAILURE_PHRASES = {
+    "toomanyrequests": Status.RATE_LIMITED,
+    "timeout": Status.TIMEOUT,
+    **dict.fromkeys(("internalservererror", "serviceunavailable", "badgateway"), Status.SERVER_ERROR),
+    **dict.fromkeys(("connect", "brokenpipe"), Status.CONNECTION_ERROR),
+}
 _TOO_MANY_REQUESTS = 429
 # Everything inside an object under one of these keys tells of an error.
 _ERROR_OBJECTS = frozenset({"error", "errors", "exception"})
@@ -42,6 +49,13 @@ def _known_status(text: str) -> Status | None:
             return Status.RATE_LIMITED
         return {"2": Status.OK, "4": Status.REJECTED, "5": Status.SERVER_ERROR}.get(code[1][0], Status.ERROR)
     return Status.OK if plain(text) in _GOOD_WORDS else _BAD_WORDS.get(plain(text))
+
+
+def status_of_error(message: str) -> Status:
+    """From another tool's words for a failure, so that a server that sheds load can be told from a bad request."""
+    if code := _HTTP_FAILURE.search(message):
+        return _known_status(code[1]) or Status.ERROR
+    return next((status for words, status in _FAILURE_PHRASES.items() if words in plain(message)), Status.ERROR)
 
 
 def _by_status(text: str) -> Status | None:

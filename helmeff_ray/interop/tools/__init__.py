@@ -1,0 +1,1 @@
+"""The results that other benchmarking tools write."""
