@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from helmeff_ray.config.prices import Training
+from helmeff_ray.interop.run_table import RunRecord
 from helmeff_ray.store.manifest import ServerLimits, StageRecord, TargetRecord
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
@@ -47,6 +48,9 @@ class Imported:
     training: Training | None = None
     # What a run of ours knew of it, for a table that was exported.
     record: TargetRecord | None = None
+    # One target of such a table carries what belongs to the whole run: its record, and a folder of its other files.
+    run: RunRecord | None = None
+    side_files: Path | None = None
     # From the user's flags. Its times are multiplied by `scale` when it is stored.
     scale: float = 1
     gpus: int | None = None

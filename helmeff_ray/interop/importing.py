@@ -50,6 +50,8 @@ def _named(targets: list[Imported], source: Path, name: str | None) -> list[Impo
         raise InputError(f"--target names one target, and {source} has {len(targets)}.")
     for target in targets:
         target.model = name if target.model == target.name else target.model
+        if target.side_files:
+            raise InputError(f"--target would part {source} from the files beside it. Import it under its own names.")
         target.name, target.is_named = name, True
     return targets
 
@@ -68,7 +70,7 @@ def _joined(found: list[Found]) -> list[Found]:
 
 
 def _can_join(first: Imported, later: Imported) -> bool:
-    if first.name != later.name or first.helm_model or later.helm_model:
+    if first.name != later.name or any(one.helm_model or one.record for one in (first, later)):
         return False
     return first.trials is None or later.trials is None or (first.is_named and later.is_named)
 
@@ -88,8 +90,7 @@ def _join(first: Imported, later: Imported, source: Path) -> None:
         first.trials = pa.concat_tables([first.trials, later.trials], promote_options="permissive")
     first.stages |= named_beside(first.stages, later.stages, later.is_named, f"{source}: {first.name}")
     first.notes += later.notes
-    if not (first.record and later.record):
-        first.notes.append("several files name it, and are taken to be of one server; --target NAME keeps one apart")
+    first.notes.append("several files name it, and are taken to be of one server; --target NAME keeps one apart")
 
 
 def _name_apart(targets: list[Imported]) -> None:

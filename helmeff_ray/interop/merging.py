@@ -1,7 +1,7 @@
 """Run folders become one. Like set-ups share a target; unlike ones are kept apart."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,18 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from helmeff_ray.analysis.prices.sources import configured_prices
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, ImportedStage
 from helmeff_ray.interop.records import as_record, as_trials, with_limits
-from helmeff_ray.interop.stages import named_beside
-from helmeff_ray.store.manifest import Manifest, Origin, TargetRecord, read_manifest
+from helmeff_ray.interop.run_table import RunRecord, run_record
+from helmeff_ray.interop.side_files import copy_side_files
+from helmeff_ray.interop.stages import free_name, named_beside
+from helmeff_ray.store.manifest import Manifest, TargetRecord, read_manifest
+from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.store.set_up import SetUp
 from helmeff_ray.store.stages import read_stage, write_stage
 from helmeff_ray.store.trials import read_trials
-from helmeff_ray.store.writer import is_being_written
+from helmeff_ray.store.writer import RunWriter, is_being_written
 
 
 def is_run_folder(path: Path) -> bool:
@@ -38,6 +40,8 @@ class Merge:
     stages: dict[tuple[str, str], pa.Table] = field(default_factory=dict)
     # By source, the name that each of its targets has here.
     names: dict[Path, dict[str, str]] = field(default_factory=dict)
+    # Each folder of a run's other files, the names that its targets have here, and what to call it.
+    side_files: list[tuple[Path, Mapping[str, str], str]] = field(default_factory=list)
     notes: list[tuple[str, str]] = field(default_factory=list)
 
     def add_imported(self, target: Imported, source: Path) -> None:
@@ -54,6 +58,10 @@ class Merge:
             self.trials.append(as_trials(target))
         for name, stage in target.stages.items():
             self._add_stage(target.name, name, stage)
+        if target.run:
+            self._add_run_record(target.run, {}, source)
+        if target.side_files:
+            self.side_files.append((target.side_files, {}, source.resolve().parent.name))
 
     def _extend(self, earlier: TargetRecord, later: TargetRecord, target: Imported) -> None:
         """A target may gain stages, and its first trials; what it has is never added to or replaced."""
@@ -89,10 +97,14 @@ class Merge:
         if stage.rows is not None:
             self.stages[target, name] = stage.rows
 
-    def write_files(self) -> None:
-        """They count only once the manifest is saved. Raises OSError."""
+    def save(self, writer: RunWriter) -> None:
+        """Raises OSError. Stages count only once the manifest is saved, and what comes after it never counts twice."""
         for (target, name), rows in self.stages.items():
             write_stage(self.run_dir, target, name, self.manifest.targets[target].stages[name], [rows])
+        trials = pa.concat_tables([TRIALS.empty_table(), *self.trials])
+        writer.save_together(trials if len(trials) else None)
+        for folder, names, label in self.side_files:
+            self.notes += copy_side_files(folder, self.run_dir, names, label)
 
     def add_runs(self, run_dirs: Sequence[Path]) -> None:
         for run_dir in run_dirs:
@@ -101,39 +113,47 @@ class Merge:
             self._add(run_dir, read_manifest(run_dir))
 
     def _add(self, run_dir: Path, source: Manifest) -> None:
-        trials, self.names[run_dir] = read_trials(run_dir), {}
+        trials, names = read_trials(run_dir), {}
         for name, record in source.targets.items():
             rows = trials.filter(pc.field("target") == name)
-            self.names[run_dir][name] = self._add_target(name, record.model_copy(deep=True), rows, run_dir)
-        for entry, price in configured_prices(run_dir).items():
-            if self.manifest.prices.setdefault(entry, price) != price:
-                self.notes.append((entry, f"{run_dir} has another price for it, which is not used; see --prices"))
-        own = source.model_dump(exclude={"targets", "merged", "prices"})
-        self.manifest.merged += [
-            *source.merged,
-            Origin(folder=run_dir.resolve().name, names=self.names[run_dir], **own),
-        ]
-        self.manifest.hardware += [node for node in source.hardware if node not in self.manifest.hardware]
+            names[name] = self._add_target(name, record.model_copy(deep=True), rows, run_dir)
+        self.names[run_dir] = names
+        self._add_run_record(run_record(run_dir, source), names, run_dir)
+        self.side_files.append((run_dir, names, run_dir.resolve().name))
+
+    def _add_run_record(self, run: RunRecord, names: Mapping[str, str], source: Path) -> None:
+        for entry, price in run.prices.items():
+            if self.manifest.prices.setdefault(names.get(entry, entry), price) != price:
+                self.notes.append((entry, f"{source} has another price for it, which is not used; see --prices"))
+        for origin in run.origins:
+            origin.names = {old: names.get(new, new) for old, new in origin.names.items()}
+        self.manifest.merged += run.origins
+        self.manifest.hardware += [node for node in run.hardware if node not in self.manifest.hardware]
 
     def _add_target(self, name: str, record: TargetRecord, rows: pa.Table, run_dir: Path) -> str:
-        self._refuse_repeats(name, rows, run_dir)
+        stages = {
+            stage: ImportedStage(own, read_stage(run_dir, own) if own.file else None)
+            for stage, own in record.stages.items()
+        }
+        record.stages = {}
+        # An earlier run's target of this name may have been kept apart.
+        for known in [known for known in self.manifest.targets if f"{known}/".startswith(f"{name}/")]:
+            self._refuse_repeats(known, rows, run_dir)
+            named_beside(self._stages_of(known), stages, True, f"{run_dir}: {known}")
         earlier = self.manifest.targets.get(name)
         if earlier and not (unlike := _differences(earlier, record)):
-            self.trials.append(self._after(name, earlier, rows))
+            rows, stages = self._after(name, earlier, rows), named_beside(self._stages_of(name), stages, True, name)
             _join(earlier, record)
-            self.notes.append((name, f"joined with its trials from {run_dir}, which has the same set-up"))
-            return name
-        if earlier:
-            new_name = self._free_name(f"{name}/{run_dir.resolve().name}")
+            self.notes.append((name, f"joined with that of {run_dir}, which has the same set-up"))
+        elif earlier:
+            new_name = free_name(f"{name}/{run_dir.resolve().name}", self.manifest.targets)
             self.notes.append((name, f"that of {run_dir} is kept apart as {new_name}, since {unlike[0]}"))
             rows, name = _renamed(rows, name, new_name), new_name
-        self.manifest.targets[name] = record
+        self.manifest.targets.setdefault(name, record)
         self.trials.append(rows)
+        for stage_name, stage in stages.items():
+            self._add_stage(name, stage_name, stage)
         return name
-
-    def _free_name(self, name: str) -> str:
-        numbered = (f"{name}-{number}" if number > 1 else name for number in range(1, len(self.manifest.targets) + 2))
-        return next(free for free in numbered if free not in self.manifest.targets)
 
     def _rows_of(self, name: str) -> pa.Table:
         return pa.concat_tables([self.stored, *self.trials]).filter(pc.field("target") == name)
@@ -171,11 +191,16 @@ def _differences(earlier: TargetRecord, later: TargetRecord) -> list[str]:
     if earlier.settings.get("backend") == "imported" or not (earlier.environment and later.environment):
         return ["no record says that its set-up is the same"]
     found = SetUp.of(earlier).differences(SetUp.of(later))
+    ours, theirs = (record.limits.model_dump(exclude_none=True) for record in (earlier, later))
+    found += [
+        f"{key} was {ours[key]}, and is now {theirs[key]}" for key in ours if theirs.get(key, ours[key]) != ours[key]
+    ]
     return found or ([] if earlier.caveat == later.caveat else [f"its caveat is {json.dumps(later.caveat)}"])
 
 
 def _join(earlier: TargetRecord, later: TargetRecord) -> None:
     earlier.loads += later.loads
+    earlier.limits = with_limits(earlier.limits, later.limits)
     earlier.trials_done += later.trials_done
     earlier.trials_planned += later.trials_planned
     earlier.warn(*later.warnings)

@@ -49,15 +49,16 @@ def as_record(target: Imported, source: Path) -> TargetRecord:
 def _as_it_was(target: Imported, stored: TargetRecord, settings: dict[str, Any], trials: int) -> TargetRecord:
     """But for what the flags, or cells that were edited, say."""
     found = {"device": target.device, "dtype": target.dtype, "gpus": target.gpus}
+    found = {key: value for key, value in found.items() if value}
     changed = {"kind": target.kind} | ({"architecture": settings["architecture"]} if target.architecture else {})
     if target.scale != 1:
         changed["scale"] = stored.settings.get("scale", 1) * target.scale
     return stored.model_copy(
         update={
             "settings": stored.settings | changed,
-            "environment": (stored.environment or {}) | {key: value for key, value in found.items() if value},
+            "environment": (stored.environment or {}) | found if found else stored.environment,
             "anatomy": target.anatomy or stored.anatomy,
-            "caveat": _caveat(target),
+            "caveat": stored.caveat if target.trials is None else _caveat(target),
             "limits": with_limits(stored.limits, target.limits),
             "stages": {},
             "trials_done": min(trials, stored.trials_done),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop import megatron_log, trial_table
+from helmeff_ray.interop import exported, megatron_log, trial_table
 from helmeff_ray.interop.helm import importers as helm
 from helmeff_ray.interop.imported import Importer
 from helmeff_ray.interop.tools import aiperf, guidellm, llmperf, llmservingsim, vllm_bench
@@ -14,7 +14,7 @@ IMPORTERS = [
     helm.SYNTHETIC_RUNS,
     helm.RUNTIME_FILE,
     megatron_log.IMPORTER,
-    trial_table.OF_A_RUN,
+    exported.IMPORTER,
     vllm_bench.SERVE,
     vllm_bench.LATENCY,
     guidellm.IMPORTER,
@@ -27,6 +27,7 @@ IMPORTERS = [
 ]
 # A tool may write several files about one test. Given one of them, each of these names the one that is read.
 _MAIN_FILES = (
+    exported.trials_beside,
     aiperf.records_of,
     guidellm.report_beside,
     llmperf.responses_beside,

@@ -1,64 +1,74 @@
-"""A run's trials as one table that stands alone, and such a table read again."""
+"""A run as tables that stand alone: what only its manifest knows goes with its rows, as JSON in the first of them."""
+
+from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
-from pydantic import ValidationError
+from pydantic import BaseModel
 
-from helmeff_ray.errors import InputError
-from helmeff_ray.interop.columns import Column
-from helmeff_ray.interop.imported import Imported
-from helmeff_ray.store.manifest import Manifest, TargetRecord
-from helmeff_ray.store.schema import TRIALS
+from helmeff_ray.analysis.prices.sources import configured_prices
+from helmeff_ray.config.prices import Price
+from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.store.manifest import Manifest, Origin, StageRecord, TargetRecord
+from helmeff_ray.store.stages import read_stage
 
-# The target's entry in the manifest, as JSON, in the first of its rows.
-_RECORD = "target_record"
-_MOST_BYTES = 2**53
-_NUMBERS = (
-    "attempt", "load", "energy_j", "peak_memory_bytes", "first_visible_token_s", "cached_tokens", "reasoning_tokens",
-    "burst", "cost_usd", "device_s", "sm_clock_mhz", "kv_cache_bytes", "cache_write_tokens", "http_status",
-)  # fmt: skip
-# Those that only a run's own table has.
-OWN_COLUMNS = (
-    *(Column(name, float, most=_MOST_BYTES) for name in _NUMBERS),
-    *(Column(name, str) for name in ("trial_id", "started_at", "finish_reason", "node", "throttling", _RECORD)),
-    Column("token_times_s", list),
-    Column("new_connection", bool),
-)
+TRIALS_FILE, STAGES_FILE, LOAD_FILE, SIDE_FOLDER = "trials.csv", "stages.csv", "load.csv", "run_files"
+TARGET_RECORD, STAGE_RECORD, RUN_RECORD = "target_record", "stage_record", "run_record"
+_ASKED = ("purpose", "arrivals", "rate", "concurrency", "seconds", "shared_prefix", "client_limited")
 
 
-def is_run_table(head: bytes) -> bool:
-    return b"trial_id" in head and _RECORD.encode() in head
+class RunRecord(BaseModel):
+    """What a run knows apart from its targets."""
+
+    # Its own config and history come last.
+    origins: list[Origin]
+    prices: dict[str, Price]
+    hardware: list[dict[str, Any]]
+    # Those that no row stands for: a cost model of HELM's, or a target that never ran.
+    other_targets: dict[str, TargetRecord] = {}
 
 
-def standing_alone(trials: pa.Table, manifest: Manifest) -> pa.Table:
-    unseen = dict(manifest.targets)
-    targets = trials["target"].to_pylist()
+def run_record(run_dir: Path, manifest: Manifest) -> RunRecord:
+    own = manifest.model_dump(exclude={"targets", "merged", "prices"})
+    origin = Origin(folder=run_dir.resolve().name, names={name: name for name in manifest.targets}, **own)
+    return RunRecord(origins=[*manifest.merged, origin], prices=configured_prices(run_dir), hardware=manifest.hardware)
+
+
+def tables_of(run_dir: Path, manifest: Manifest, trials: pa.Table) -> dict[str, pa.Table]:
+    """By the name of their files."""
+    tables, stages, load_rows = {TRIALS_FILE: trials}, [], []
+    for target, record in manifest.targets.items():
+        for name, stage in record.stages.items():
+            load_rows.append(read_stage(run_dir, stage))
+            stages.append({"target": target, "stage": name} | _stage_row(stage, load_rows[-1]))
+    if stages:
+        columns = [*dict.fromkeys(key for row in stages for key in row if key != STAGE_RECORD), STAGE_RECORD]
+        tables[STAGES_FILE] = pa.table({name: [row.get(name) for row in stages] for name in columns})
+    with_rows = {name for table in tables.values() for name in table["target"].unique().to_pylist()}
+    run = run_record(run_dir, manifest)
+    run.other_targets = {name: record for name, record in manifest.targets.items() if name not in with_rows}
+    tables = {name: _standing_alone(table, manifest, run) for name, table in tables.items()}
+    return tables | ({LOAD_FILE: pa.concat_tables(load_rows)} if any(map(len, load_rows)) else {})
+
+
+def _stage_row(stage: StageRecord, rows: pa.Table) -> dict[str, Any]:
+    figures: dict[str, Any] = dict(stage.summary)
+    if len(rows):
+        requests = Requests.of(rows)
+        figures = summarize(requests, Limits(), stage.is_open_loop)
+        del figures["share_within_limits"]
+        for name in ("prompt_tokens", "output_tokens") if requests.ok.any() else ():
+            lengths = getattr(requests, name)[requests.ok]
+            figures |= {name: float(lengths.mean()), f"{name}_std": float(lengths.std())}
+    return {key: getattr(stage, key) for key in _ASKED} | figures | {STAGE_RECORD: stage.model_dump_json()}
+
+
+def _standing_alone(rows: pa.Table, manifest: Manifest, run: RunRecord) -> pa.Table:
+    unseen, targets = dict(manifest.targets), rows["target"].to_pylist()
     gpus = {name: (record.environment or {}).get("gpus") for name, record in unseen.items()}
-    records = [record.model_dump_json() if (record := unseen.pop(name, None)) else None for name in targets]
-    trials = trials.append_column("gpus", pa.array([gpus.get(name) for name in targets], pa.int32()))
-    return trials.append_column(_RECORD, pa.array(records, pa.string()))
-
-
-def restore(target: Imported) -> None:
-    """Give a target of such a table its record, and its columns their types."""
-    rows = target.trials
-    assert rows is not None
-    if "throttling" in rows.column_names:
-        reasons = pc.split_pattern(rows["throttling"], " ")
-        rows = rows.drop_columns("throttling").append_column("throttling", reasons)
-    if "started_at" in rows.column_names:
-        text, rows = rows["started_at"], rows.drop_columns("started_at")
-        try:
-            rows = rows.append_column("started_at", text.cast(TRIALS.field("started_at").type))
-        except pa.ArrowInvalid:
-            target.notes.append("started_at is no longer in ISO form, and is left out")
-    target.trials = rows
-    stored = rows[_RECORD].drop_null()
-    if not len(stored):
-        target.notes.append(f"the row with its {_RECORD} is gone, so only what the other columns say is known of it")
-        return
-    try:
-        target.record = TargetRecord.model_validate_json(stored[0].as_py())
-        target.model, target.backend = target.record.settings["model"], target.record.settings["backend"]
-    except (ValidationError, KeyError) as error:
-        raise InputError(f"The {_RECORD} of {target.name} is damaged. Clear that cell, or export again.") from error
+    # Stages have rows of their own. A spreadsheet's cell could not hold them all.
+    records = [(record := unseen.pop(name, None)) and record.model_dump_json(exclude={"stages"}) for name in targets]
+    runs = [run.model_dump_json(exclude_defaults=True), *[None] * len(rows)][: len(rows)]
+    rows = rows.append_column("gpus", pa.array([gpus.get(name) for name in targets], pa.int32()))
+    rows = rows.append_column(TARGET_RECORD, pa.array(records, pa.string()))
+    return rows.append_column(RUN_RECORD, pa.array(runs, pa.string()))

@@ -6,6 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+_FORMULA = r"\s*[=+\-@]|[\t\r]"
+
 
 def write_csv(table: pa.Table, file: BinaryIO) -> None:
     columns = [_as_cells(column) for column in table.columns]
@@ -20,4 +22,15 @@ def _as_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if not pa.types.is_string(column.type):
         return column
     # A spreadsheet runs a cell that starts like a formula, quoted or not. An apostrophe stops it.
-    return pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1", max_replacements=1)
+    return pc.replace_substring_regex(column, f"^({_FORMULA})", r"'\1", max_replacements=1)
+
+
+def without_guards(table: pa.Table) -> pa.Table:
+    """Its text as it was before `write_csv`."""
+    columns = [
+        pc.replace_substring_regex(column, f"^'({_FORMULA})", r"\1", max_replacements=1)
+        if pa.types.is_string(column.type)
+        else column
+        for column in table.columns
+    ]
+    return pa.table(columns, names=table.column_names)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from helmeff_ray.interop import run_table, summary_table, under_load
+from helmeff_ray.interop import summary_table, under_load
 from helmeff_ray.interop.columns import BATCH_SIZE, OUTPUT_TOKENS, PROMPT_TOKENS, Column, candidates, plain
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
 from helmeff_ray.interop.set_ups import CONCURRENCY, SET_UP_COLUMNS, name_of, refuse_first, targets_of
@@ -25,7 +25,7 @@ _RUNTIME = Column(
     may_be_blank=False,
     least=_SHORTEST_RUNTIME_S,
 )
-_COLUMNS = (
+COLUMNS = (
     PROMPT_TOKENS,
     replace(OUTPUT_TOKENS, least=1),
     _RUNTIME,
@@ -49,21 +49,12 @@ _SIZES = ("batch_size", "completions", "concurrency")
 _SMALL_UNIT = re.compile(r"([^a-zA-Z](ms|us|ns|msecs?)|[a-z]Ms|(?i:millis|milliseconds|microseconds))\W*$")
 
 
-def read_run_table(path: Path, options: ImportOptions) -> list[Imported]:
-    table = read_table(path, (*_COLUMNS, *run_table.OWN_COLUMNS), options.columns)
-    targets = targets_of(table, _checked_rows(table, options), name_of(path))
-    for target in targets:
-        target.source_notes = list(_notes(table))
-        run_table.restore(target)
-    return targets
-
-
 def read_any_table(path: Path, options: ImportOptions) -> list[Imported]:
     """Of requests, or of stages."""
     chosen = options.columns
 
     def count_wanted(headings: Sequence[str]) -> int:
-        return max(count_required(headings, _COLUMNS, chosen), summary_table.count_figures(headings, chosen))
+        return max(count_required(headings, COLUMNS, chosen), summary_table.count_figures(headings, chosen))
 
     source = open_table(path, count_wanted)
     headings = source.headings
@@ -72,12 +63,12 @@ def read_any_table(path: Path, options: ImportOptions) -> list[Imported]:
         return summary_table.read_summaries(table, name_of(path))
     # A run's own rows say how many ran together.
     more_columns = () if {"trial_id", "attempt"} <= set(headings) else under_load.COLUMNS
-    return _read_requests(read_table(path, (*_COLUMNS, *more_columns), chosen, source), options)
+    return _read_requests(read_table(path, (*COLUMNS, *more_columns), chosen, source), options)
 
 
 def _read_requests(table: RequestTable, options: ImportOptions) -> list[Imported]:
-    rows = _checked_rows(table, options)
-    notes = [*_notes(table), *table.guess_notes(["batch_size", "request_rate"], options.columns)]
+    rows = checked_rows(table, options)
+    notes = [*notes_on(table), *table.guess_notes(["batch_size", "request_rate"], options.columns)]
     rows, clock = under_load.with_times(table, rows, options.columns, notes)
     targets = targets_of(table, rows, name_of(table.path))
     for target in targets:
@@ -88,7 +79,7 @@ def _read_requests(table: RequestTable, options: ImportOptions) -> list[Imported
     return targets
 
 
-def _checked_rows(table: RequestTable, options: ImportOptions) -> pa.Table:
+def checked_rows(table: RequestTable, options: ImportOptions) -> pa.Table:
     table.refuse_faults(except_in=table.failures.failed)
     _refuse_late_first_tokens(table)
     rows = table.values
@@ -115,7 +106,7 @@ def _kinds(table: RequestTable, overridden: bool) -> pa.ChunkedArray:
     return pc.take(kinds, pc.index_in(cells, pa.array(texts, pa.string())))
 
 
-def _notes(table: RequestTable) -> Iterator[str]:
+def notes_on(table: RequestTable) -> Iterator[str]:
     failures = table.failures
     if not (table.is_from_a_run or "trial_id" in table.headings):
         yield from failures.doubts()
@@ -132,7 +123,6 @@ def _notes(table: RequestTable) -> Iterator[str]:
     yield from table.ignored_notes()
 
 
-OF_A_RUN = Importer(recognizes=lambda _, head: run_table.is_run_table(head), read=read_run_table)
 IMPORTER = Importer(
     # It takes whatever no other importer knows, and says what the file lacks.
     recognizes=lambda path, _: not path.is_dir(),

@@ -1,12 +1,16 @@
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
 
+from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.analysis.models.summary import summary_rows
 from helmeff_ray.errors import InputError
+from helmeff_ray.interop.exported import is_exported
 from helmeff_ray.interop.helm.export import as_helm_model, export_to_helm
-from helmeff_ray.interop.run_table import standing_alone
+from helmeff_ray.interop.run_table import LOAD_FILE, SIDE_FOLDER, STAGE_RECORD, STAGES_FILE, TRIALS_FILE, tables_of
+from helmeff_ray.interop.side_files import copy_side_files, has_side_files
 from helmeff_ray.interop.spreadsheet import write_csv
 from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.outputs import require_outside_runs
@@ -14,15 +18,22 @@ from helmeff_ray.store.trials import read_trials
 from helmeff_ray.verbs.answers import choose
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
+_MODELS_FILE = "cost_models.csv"
+
 
 def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
     """Write a run for HELM (`to="helm"`) or for a spreadsheet (`to="csv"`). One row per file or folder written."""
     if to not in ("helm", "csv"):
         raise InputError("--to takes helm or csv.")
     source, folder = Path(run_dir).expanduser(), Path(out).expanduser()
-    models, trials = choose(load_models(source), None, run_dir), read_trials(source)
+    manifest, models, trials = read_manifest(source), load_models(source), read_trials(source)
+    with_stages = [name for name, record in manifest.targets.items() if record.stages]
+    if to == "helm" and with_stages and not models:
+        raise InputError(f"{run_dir} has only stages of load, which HELM has no file for. Give --to csv.")
+    if not with_stages:
+        choose(models, None, run_dir)
     notes = [(model.target, model.caveat) for model in models]
-    for path in (folder, *(folder / f"{name}.csv" for name in ("trials", "cost_models"))):
+    for path in (folder, *(folder / name for name in (TRIALS_FILE, _MODELS_FILE, STAGES_FILE, LOAD_FILE))):
         require_outside_runs(path)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -30,15 +41,40 @@ def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
             written = list(export_to_helm(models, trials, folder))
             lack = "not in the runtime files: they need prefill and decode apart, at batch size 1"
             notes += [(model.target, lack) for model in models if as_helm_model(model) is None]
+            notes += [
+                (name, "its stages of load are left out, since HELM has no file for them") for name in with_stages
+            ]
         else:
-            summary = table_of(row for model in models for row in summary_rows(model))
-            tables = {"trials": standing_alone(trials, read_manifest(source)), "cost_models": summary}
-            written = [(folder / f"{name}.csv", len(table)) for name, table in tables.items()]
-            for (path, _), table in zip(written, tables.values(), strict=True):
-                with path.open("wb") as file:
-                    file.write("\ufeff".encode())  # Without it, Excel does not read UTF-8.
-                    write_csv(table, file)
+            tables = {TRIALS_FILE: trials, _MODELS_FILE: _summary(models)} | tables_of(source, manifest, trials)
+            written = _write_tables(tables, source, folder)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
     warn_once(notes)
     return table_of({"path": str(path), "entries": entries} for path, entries in written)
+
+
+def _summary(models: list[CostModel]) -> pa.Table:
+    rows = [row for model in models for row in summary_rows(model)]
+    return table_of(rows) if rows else pa.table({"target": pa.array([], pa.string())})
+
+
+def _write_tables(tables: dict[str, pa.Table], source: Path, folder: Path) -> list[tuple[Path, int]]:
+    side_folder = folder / SIDE_FOLDER
+    if side_folder.exists() and not is_exported(folder / TRIALS_FILE):
+        raise InputError(f"{side_folder} is not from an export, and would be taken for this run's. Name another --out.")
+    # What an earlier export left here would be imported with this one.
+    if is_exported(folder / STAGES_FILE, STAGE_RECORD):
+        for name in (STAGES_FILE, LOAD_FILE):
+            (folder / name).unlink(missing_ok=True)
+    if side_folder.exists():
+        shutil.rmtree(side_folder)
+    for name, table in tables.items():
+        with (folder / name).open("wb") as file:
+            file.write("\ufeff".encode())  # Without it, Excel does not read UTF-8.
+            write_csv(table, file)
+    written = [(folder / name, len(table)) for name, table in tables.items()]
+    if has_side_files(source):
+        side_folder.mkdir()
+        copy_side_files(source, side_folder, {}, source.resolve().name)
+        written.append((side_folder, sum(path.is_file() for path in side_folder.rglob("*"))))
+    return written

@@ -115,8 +115,7 @@ def _store(writer: RunWriter, found: list[Found], run_dirs: list[Path], command:
     manifest.versions = versions()
     manifest.starts.append(Start(command=command, host=socket.gethostname()))
     try:
-        merge.write_files()
-        writer.save_together(pa.concat_tables(merge.trials) if merge.trials else None)
+        merge.save(writer)
     except OSError as error:
         raise InputError(f"Cannot write to {out_dir}: {error.strerror}.") from error
     warn_once(merge.notes)

@@ -57,6 +57,7 @@ class Request(BaseModel):
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
+        self.error = self.error or None
         if self.error:
             self.status, self.error = status_of_error(self.error).value, self.error[:_LONGEST_ERROR]
         elif self.output_tokens == 0:
