@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from helmeff_ray.errors import InputError, describe
-from helmeff_ray.specs import DialectSpec, EngineSpec, ReplaySpec, Spec, no_problems
+from helmeff_ray.specs import DialectSpec, EngineSpec, ReplaySpec, ServerSpec, Spec, no_problems
 
 _ENGINES = (
     "helmeff_ray.backends.transformers:SPEC",
@@ -24,6 +24,17 @@ _DIALECTS = (
     "helmeff_ray.backends.api.anthropic:SPEC",
     "helmeff_ray.backends.api.gemini:SPEC",
 )
+_SERVERS = (
+    "helmeff_ray.backends.servers.vllm:SPEC",
+    "helmeff_ray.backends.servers.sglang:SPEC",
+    "helmeff_ray.backends.servers.llama_cpp:SPEC",
+    "helmeff_ray.backends.servers.command:SPEC",
+)
+
+
+@functools.cache
+def servers() -> dict[str, ServerSpec]:
+    return {spec.name: spec for spec in map(pkgutil.resolve_name, _SERVERS)}
 
 
 @functools.cache
@@ -53,7 +64,10 @@ def default_dialect() -> DialectSpec:
 def stored_spec(backend: str) -> Spec:
     """For a name that was read from a run folder, which must never cause an import."""
     by_path = {path: spec for spec in engines().values() for path in (spec.class_path, *spec.other_paths)}
-    return shipped_specs().get(backend) or by_path.get(backend) or EngineSpec(backend, class_path=backend)
+    served_only = {name: server.engine for name, server in servers().items()}
+    return (
+        (served_only | shipped_specs()).get(backend) or by_path.get(backend) or EngineSpec(backend, class_path=backend)
+    )
 
 
 def is_replay(backend: str) -> bool:
@@ -64,7 +78,7 @@ def is_replay(backend: str) -> bool:
 def spec_of(backend: str) -> Spec:
     """For a name in a config. A subclass of one of our engines keeps the rules that guard its numbers."""
     spec = stored_spec(backend)
-    if not isinstance(spec, EngineSpec) or spec.name in engines():
+    if not isinstance(spec, EngineSpec) or spec.name in engines() or spec.name in servers():
         return spec
     try:
         ancestors = {f"{kind.__module__}.{kind.__qualname__}" for kind in backend_class(spec).__mro__}
@@ -95,7 +109,7 @@ def require_installed(backend: str) -> None:
             f"The {backend} backend is not installed. In a checkout, run `make install EXTRAS={spec.extra}`; "
             f"otherwise install helmeff_ray[{spec.extra}]."
         )
-    if spec.name not in engines():
+    if spec.name not in engines() and spec.name not in servers():
         try:
             backend_class(spec)
         except Exception as error:

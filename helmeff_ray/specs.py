@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 if TYPE_CHECKING:
     from helmeff_ray.backends.api.dialect import Dialect
+    from helmeff_ray.backends.servers.launch import Launch, Site
     from helmeff_ray.sweep.cells import Cell
     from helmeff_ray.sweep.target import Target
 
@@ -101,6 +102,18 @@ class DialectSpec:
     # A second header for the key, on hosts other than the dialect's own.
     own_host: str | None = None
     key_header_elsewhere: str | None = None
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    """An OpenAI-compatible server that a sweep can start."""
+
+    name: str
+    # The rules for its models and layouts.
+    engine: EngineSpec
+    # Called on the node. Raises InputError.
+    launch: Callable[["Site"], "Launch"]
+    spans_nodes: bool = False
 
 
 @dataclass(frozen=True)

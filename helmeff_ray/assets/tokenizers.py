@@ -40,6 +40,8 @@ def tokenizer_id(target: Target) -> str | None:
         return HELM_TOKENIZERS.get(name, name)
     if target.id is None or target.inline_config or not target.runs_engine:
         return None
+    if target.served and not target.loads_model:
+        return None
     if Path(target.id).is_absolute() and not hub.holds(Path(target.id), "tokenizer"):
         return None
     return target.id

@@ -20,6 +20,13 @@ def of_vllm(model_type: str) -> dict[str, Option]:
     return dict.fromkeys(inspect.signature(vllm.LLM).parameters, _ANYTHING) | _fields_of(EngineArgs)
 
 
+def of_vllm_server(model_type: str) -> dict[str, Option]:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.common.cli_args import FrontendArgs
+
+    return _fields_of(FrontendArgs) | _fields_of(AsyncEngineArgs)
+
+
 def of_megatron(model_type: str) -> dict[str, Option]:
     from megatron.core.transformer import TransformerConfig
 

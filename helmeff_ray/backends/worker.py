@@ -20,7 +20,7 @@ from helmeff_ray.sweep.measurement import Measurement, Status
 from helmeff_ray.sweep.prompts import PromptText
 from helmeff_ray.sweep.target import Target
 
-_OTHER_PROCESS = "another process was using its GPU, so these timings are not those of a dedicated device"
+OTHER_PROCESS = "another process was using its GPU, so these timings are not those of a dedicated device"
 _TENANT_CHECK_S = 5.0
 _LONGEST_REASON = 200
 _FIRST_WITH_BFLOAT16 = 8.0
@@ -46,12 +46,12 @@ class Worker:
         # An engine that spans nodes has GPUs that this process cannot read; a part would pass for the whole.
         whole = not target.one_process or len(gpu_ids) == target.ranks
         self._meter = GpuMeter(gpu_handles(gpu_ids) if whole and seat.device != "cpu" else [])
-        self._warnings = [_OTHER_PROCESS] if self._meter.processes_that_stay() else []
+        self._warnings = [OTHER_PROCESS] if self._meter.processes_that_stay() else []
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self._prompts = prompt_maker(target, text, seat.seed)
         self._prompt_source = text.source if tokenizer_id(target) else "random ids"
         self.backend: Backend = backend_class(target.engine_spec)(
-            replace(target, dtype=_dtype(target, self._machine)), seat
+            replace(target, dtype=dtype_on_machine(target, self._machine)), seat
         )
         self._recorder = self.backend if isinstance(self.backend, RecordsGraphs) and self.backend.replays else None
         self._recording_s = self._recording_j = 0.0
@@ -172,8 +172,8 @@ class Worker:
         count = self._meter.processes()
         if self._own_processes is None:
             self._own_processes = count
-        elif count > self._own_processes and _OTHER_PROCESS not in self._warnings:
-            self._warnings.append(_OTHER_PROCESS)
+        elif count > self._own_processes and OTHER_PROCESS not in self._warnings:
+            self._warnings.append(OTHER_PROCESS)
 
     def close(self) -> Usage:
         began, energy_before = self._first_trial or (time.monotonic(), None)
@@ -187,7 +187,7 @@ class Worker:
         return Usage(seconds, energy, self._memory_used, self._warnings, self._recording_s)
 
 
-def _dtype(target: Target, machine: Machine) -> str:
+def dtype_on_machine(target: Target, machine: Machine) -> str:
     if machine.compute_capability is None:
         return target.dtype_on(on_gpu=False)
     has_bfloat16 = machine.compute_capability >= _FIRST_WITH_BFLOAT16

@@ -9,9 +9,12 @@ import pyarrow as pa
 
 from helmeff_ray.cli.output import metadata, print_table
 from helmeff_ray.cli.parser import HYDRA_FLAGS
-from helmeff_ray.cli.views import VIEWS
+from helmeff_ray.cli.views import VIEWS as OTHER_VIEWS
+from helmeff_ray.cli.views.stages import stages
+from helmeff_ray.cli.views.sweeps import closing
 
 log = logging.getLogger(__name__)
+VIEWS = OTHER_VIEWS | {"stages": stages}
 
 
 def execute(verb: str, options: dict[str, Any]) -> int:
@@ -60,7 +63,7 @@ def _run(words: tuple[str, ...], config_dir: str | None, form: str) -> int:
 
     with progress_display() as observer:
         table = run_observed(words, config_dir, observer)
-    print_table(table, form, VIEWS["run"])
+    print_table(table, form, lambda _: closing(VIEWS[metadata(table, "view")](table), table))
     if form != "table":
         log.info("Results: %s", metadata(table, "run_dir"))
     return int(_any(table, "state", {"failed", "unplaced"}))

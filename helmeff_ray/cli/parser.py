@@ -141,6 +141,10 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     export.add_argument("--out", required=True, metavar="DIR")
 
     report.add_flags(verb("report", "one self-contained HTML file about one run or several"))
+    stages = verb("stages", "what each measured or imported stage of load showed", run=True)
+    add_target(stages)
+    stages.add_argument("--first-token-s", type=float, metavar="S", help="a limit; by default the run's own")
+    stages.add_argument("--token-s", type=float, metavar="S", help="likewise, on the time per token")
     serving.add_simulate_flags(verb("simulate", "what a stage of load would show, from a probe of the server"))
     serving.add_capacity_flags(verb("capacity", "the highest rate inside latency limits, its GPUs and its price"))
     return parser, dict(subparsers.choices)

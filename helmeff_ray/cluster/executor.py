@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.cluster.actor import ActorProcess, Location, RankHost
@@ -15,7 +16,6 @@ from helmeff_ray.config.schema import Config
 from helmeff_ray.runner.devices import thread_variables, visible_gpus
 from helmeff_ray.runner.executor import Admission, Placement, Process, Rank
 from helmeff_ray.runner.group import gather
-from helmeff_ray.runner.hosts import EndpointHost
 from helmeff_ray.sweep.target import Target
 
 
@@ -44,8 +44,10 @@ class RayExecutor:
         for placer in self._placers.values():
             placer.dispatch()
 
-    def start_endpoint_process(self) -> tuple[Process, dict[str, str]]:
-        return ActorProcess(EndpointHost, num_cpus=0), self._variables
+    def start_client(self, host: type, beside: Placement | None) -> tuple[Process, dict[str, str]]:
+        node_id = (beside and beside.node_id) or ray.get_runtime_context().get_node_id()
+        there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        return ActorProcess(host, num_cpus=0, scheduling_strategy=there), self._variables
 
     @contextlib.asynccontextmanager
     async def place(self, target: Target) -> AsyncIterator[Placement]:
@@ -61,6 +63,8 @@ class RayExecutor:
                     nodes=[node.name for node in {node.id: node for node in reservation.nodes}.values()],
                     warnings=list(_warnings(target, reservation)),
                     logical_gpu=first_node.gpu_type if is_logical else None,
+                    node_id=first_node.id,
+                    is_on_drivers_node=first_node.id == ray.get_runtime_context().get_node_id(),
                 )
             finally:
                 for process in processes:

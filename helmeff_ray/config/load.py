@@ -101,6 +101,8 @@ class _Composer:
         detach_clones(tree.get("model"))
         if isinstance(tree.get("model"), DictConfig):
             fill_clones(tree.model, self._catalog_entry)
+            if len(tree.model) > 1 and tree.model.get("api") == {"url": None}:  # A sweep's own, which nobody filled in.
+                del tree.model["api"]
         for key in words.removals:
             parent, _, leaf = key.rpartition(".")
             node = OmegaConf.select(tree, parent)

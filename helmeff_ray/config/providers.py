@@ -23,7 +23,7 @@ def with_provider(entry: Any, preset: Callable[[str], DictConfig]) -> Any:
     layers: list[Any] = []
     if provider:
         layers.append(preset(str(provider)))
-    elif "url" in entry:
+    elif "url" in entry and not entry.get("serve"):
         layers.append({"backend": default_dialect().name})
     if routed := dialect_of_route(url.path):
         layers.append({"backend": routed.name})

@@ -8,11 +8,12 @@ from pydantic import AfterValidator, Field, model_validator
 
 from helmeff_ray.config.endpoint import EndpointKeys
 from helmeff_ray.config.fields import Axis, Count, Positive, Section, Tokens, merged
+from helmeff_ray.config.load_test import LoadTest
 from helmeff_ray.config.prices import Price, TokenPrice, Training
 from helmeff_ray.config.score import Score
 from helmeff_ray.config.slurm import Slurm
 from helmeff_ray.errors import suggest
-from helmeff_ray.registry import shipped_specs
+from helmeff_ray.registry import servers, shipped_specs
 
 MAX_CELLS = 10_000
 MAX_TRIALS = 10_000_000
@@ -48,6 +49,29 @@ def _model_name(name: str) -> str:
     return name
 
 
+def _server(value: Any) -> Any:
+    presets = [name for name in servers() if name != "command"]
+    if isinstance(value, list | tuple):
+        words = tuple(map(_word, value))
+        if not any("{port}" in word for word in words):
+            raise ValueError("its command must take {port}, so that the sweep can give it a free one")
+        return words
+    name = presets[0] if value is True else value
+    if name and str(name).replace(".", "_").replace("-", "_") not in presets:
+        hint = suggest(str(name), presets)
+        raise ValueError(f"takes a server's name, or a command as a list of words, [my-server,--port,{{port}}]. {hint}")
+    return name and name.replace(".", "_").replace("-", "_")
+
+
+def _word(value: Any) -> str:
+    """YAML reads a bare {port} as a mapping."""
+    if isinstance(value, dict) and list(value.values()) == [None]:
+        return f"{{{next(iter(value))}}}"
+    if not isinstance(value, str | int | float) or "\0" in str(value):
+        raise ValueError(f"each word of its command is text, and {value!r:.40} is not; put it in quotes")
+    return str(value)
+
+
 def _variant_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w+-]*", name):
         raise ValueError("a variant's name holds letters, digits, _, + and - only")
@@ -66,6 +90,8 @@ class Model(EndpointKeys):
     context_tokens: Tokens | None = None
     spread_stages: bool = False
     engine: dict[str, Any] = {}
+    # A server's name, or a command. False keeps a variant in the process.
+    serve: Annotated[Any, AfterValidator(_server)] = None
     price: TokenPrice | None = None
     training: Training | None = None
     helm_name: str | None = None
@@ -197,4 +223,19 @@ class Config(Section):
     prompts: Prompts = Prompts()
     cluster: Cluster = Cluster()
     slurm: Slurm = Slurm()
+    load: LoadTest | None = None
     score: Score | None = None
+
+    @property
+    def needs_servers(self) -> bool:
+        return self.load is not None or self.score is not None
+
+    @property
+    def takes_grid(self) -> bool:
+        return self.load.takes_grid if self.load else self.score is None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.load and self.score:
+            raise ValueError("A sweep takes `load` or `score`. Run one after the other, with one run_dir.")
+        return self

@@ -12,7 +12,7 @@ from helmeff_ray.errors import InputError
 _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _MENTION = re.compile(r"oc\.env:\s*['\"]?(\w+)")
 # Under a model's entry, these reach a worker and nothing else, so a reference in them can wait until then.
-_SENT_TO_WORKERS = ("engine", "body", "headers", "url")
+_SENT_TO_WORKERS = ("engine", "body", "headers", "url", "serve")
 # By its last word, so that max_tokens, token_s and tokenizer are none.
 _SECRET_NAME = re.compile(
     r"(^|[_.-])(api_?key|key|token|secret|password|passwd|auth|authorization|credentials?|signature|sig|pat)$"
@@ -67,6 +67,8 @@ def _is_secret_at(place: Place, text: str) -> bool:
         return True
     if section == "url":
         return any(_is_secret_parameter(name, value) for name, value in parse_qsl(text.partition("?")[2]))
+    if section == "serve":
+        return any(_is_secret_name(name) for name in _ASSIGNMENT.findall(text.replace("={key}", "")))
     if section == "headers" and _AUTHORIZATION.match(text):
         return True
     if section and _is_secret_name(place[-1]):

@@ -15,7 +15,7 @@ from helmeff_ray.errors import InputError
 
 # Their values are text as typed: a path may hold a comma, and 007 is not 7.
 _TEXT_KEYS = re.compile(
-    r"run_dir|cluster\.address|slurm\.(account|partition|qos|constraint|time|python|image)"
+    r"run_dir|load\.(workload|columns\.\w+)|cluster\.address|slurm\.(account|partition|qos|constraint|time|python|image)"
     r"|model\.[^.]+\.(variants\.[^.]+\.)?(id|tokenizer|url|source|target|helm_name|headers\.[^.]+)"
 )
 _QUOTED = re.compile(r"""(['"]).*\1""", re.DOTALL)
@@ -50,6 +50,8 @@ def split_words(words: Iterable[str], groups: Collection[str]) -> Words:
             split.choices[key] = names
         elif is_text_key(key) and text != "null" and not _QUOTED.fullmatch(text):
             split.values[key] = text
+        elif key.endswith(".serve") and re.fullmatch(r"\[[^'\"]*\]", text):  # Hydra cannot read a bare {port}.
+            split.values[key] = [word.strip() for word in text[1:-1].split(",")]
         else:
             split.values[key] = parse_value(key, text)
     return split

@@ -1,7 +1,9 @@
 """The run's limits on requests, dollars and time, shared out among its targets."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from helmeff_ray import units
 from helmeff_ray.config.schema import Config
@@ -15,32 +17,48 @@ from helmeff_ray.sweep.target import Target
 _ROUNDING = 1e-9
 
 
+@dataclass
 class Allowance:
-    """One target's part of the budget."""
+    """One target's part of the budget, which `share_out` sets."""
 
-    def __init__(self, name: str, ledger: Ledger, requests: float, usd: float, minutes: float | None) -> None:
-        self._name, self._ledger, self._requests, self._usd, self._minutes = name, ledger, requests, usd, minutes
+    name: str
+    ledger: Ledger
+    requests: float = math.inf
+    usd: float = math.inf
+    minutes: float | None = None
+
+    @property
+    def requests_left(self) -> float:
+        return self.requests - self.ledger.requests[self.name]
+
+    @property
+    def usd_left(self) -> float:
+        return self.usd - self.ledger.usd[self.name]
 
     def permits(self, policy: Policy, cell: Cell, usd: float = 0.0) -> bool:
         """Whether the cell's next trial is within the budget. If not, the policy is stopped."""
-        sent = max(self._ledger.requests[self._name], policy.history.attempts)
-        if sent + cell.concurrency > self._requests:
+        sent = max(self.ledger.requests[self.name], policy.history.attempts)
+        if sent + cell.concurrency > self.requests:
             policy.stop(f"its share of budget.requests is spent ({sent:,})")
-        elif self._ledger.usd[self._name] + usd > self._usd:
-            policy.stop(f"its share of budget.usd is spent ({units.dollars(self._ledger.usd[self._name])})")
-        elif self._minutes and policy.seconds_committed + policy.history.latest_s.get(cell, 0) > 60 * self._minutes:
+        elif self.ledger.usd[self.name] + usd > self.usd:
+            policy.stop(f"its share of budget.usd is spent ({units.dollars(self.ledger.usd[self.name])})")
+        elif self.minutes and policy.seconds_committed + policy.history.latest_s.get(cell, 0) > 60 * self.minutes:
             policy.stop("budget.minutes is spent")
         else:
             return True
         return False
 
     def charge(self, requests: int, usd: float) -> None:
-        self._ledger.add(self._name, requests, usd)
+        self.ledger.add(self.name, requests, usd)
 
 
 def share_out(
-    config: Config, targets: Sequence[Target], active: Sequence[Target], ledger: Ledger, histories: dict[str, History]
-) -> dict[str, Allowance]:
+    config: Config,
+    active: Sequence[Target],
+    allowances: Mapping[str, Allowance],
+    ledger: Ledger,
+    histories: dict[str, History],
+) -> None:
     """The `active` targets share what is left by what their grids could cost, so that none starves another."""
     sent = Counter(ledger.requests) | Counter({name: history.attempts for name, history in histories.items()})
     request_weights = {target.name: sum(cell.concurrency for cell in target.cells) for target in active}
@@ -49,17 +67,10 @@ def share_out(
         for target in active
         if target.endpoint
     }
-    budget = config.budget
-    return {
-        target.name: Allowance(
-            target.name,
-            ledger,
-            requests=_part(target.name, budget.requests, sent, request_weights) + _ROUNDING,
-            usd=_part(target.name, budget.usd, ledger.usd, usd_weights),
-            minutes=budget.minutes,
-        )
-        for target in targets
-    }
+    for name, allowance in allowances.items():
+        allowance.requests = _part(name, config.budget.requests, sent, request_weights) + _ROUNDING
+        allowance.usd = _part(name, config.budget.usd, ledger.usd, usd_weights)
+        allowance.minutes = config.budget.minutes
 
 
 def _part(name: str, limit: float | None, spent: Mapping[str, float], weights: Mapping[str, float]) -> float:

@@ -32,6 +32,8 @@ _TICK_S = 0.1
 _FLUSH_S = 1.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
+JobFactory = Callable[[Recorder, Allowance, Executor, Config, PromptText], Job]
+
 
 def drive(
     config: Config,
@@ -41,9 +43,11 @@ def drive(
     writer: RunWriter,
     histories: dict[str, History],
     observer: Observer,
+    job_for: JobFactory,
 ) -> None:
     """Measure what is missing. Raises Stopped after a signal or a full disk, with the folder resumable."""
-    manifest, measured = writer.manifest, measured_targets(histories)
+    manifest = writer.manifest
+    measured = measured_targets(histories) | manifest.with_stages_or_scores
     obstacles: dict[str, str] = {}
     if any(target.runs_engine for target in targets):
         earlier_devices = {(manifest.targets[name].environment or {}).get("device", "") for name in measured}
@@ -54,29 +58,29 @@ def drive(
         target.name: Recorder(target, policy_for(target, config, histories.get(target.name, History())), writer)
         for target in targets
     }
-    endings = {name: _ending_beforehand(recorder, obstacles) for name, recorder in recorders.items()}
-    active = [target for target in targets if endings[target.name] is None]
-    allowances = share_out(config, targets, active, Ledger(writer.run_dir), histories)
-    jobs = [_job(recorder, allowances[name], executor, config, text) for name, recorder in recorders.items()]
+    ledger = Ledger(writer.run_dir)
+    allowances = {target.name: Allowance(target.name, ledger) for target in targets}
+    jobs = [job_for(recorder, allowances[name], executor, config, text) for name, recorder in recorders.items()]
     for job in jobs:
-        if ending := endings[job.target.name]:
+        if ending := _ending_beforehand(job, obstacles):
             job.end(ending)
+    share_out(config, [job.target for job in jobs if job.record.state == "waiting"], allowances, ledger, histories)
     with _stop_requests() as stops, ThreadPoolExecutor(1) as thread:
         # On a thread of its own, because the caller's may already run an event loop, as a notebook's does.
         thread.submit(asyncio.run, _supervise(jobs, writer, executor, observer, stops)).result()
 
 
-def _job(recorder: Recorder, allowance: Allowance, executor: Executor, config: Config, text: PromptText) -> Job:
-    if recorder.target.endpoint:
+def grid_job(recorder: Recorder, allowance: Allowance, executor: Executor, config: Config, text: PromptText) -> Job:
+    if recorder.target.endpoint or recorder.target.served:
         return EndpointJob(recorder, allowance, executor, config, text)
     if recorder.target.recording:
         return ReplayJob(recorder, allowance, config.seed)
     return EngineJob(recorder, allowance, executor, config.cluster, text)
 
 
-def _ending_beforehand(recorder: Recorder, obstacles: dict[str, str]) -> Ending | None:
-    target = recorder.target
-    if target.cells and recorder.sampling.finished:
+def _ending_beforehand(job: Job, obstacles: dict[str, str]) -> Ending | None:
+    target = job.target
+    if job.finished:
         return Ending("done")
     if target.skip_reason:
         return Ending("skipped", target.skip_reason)
@@ -111,12 +115,10 @@ async def _supervise(
         for job in jobs:
             name, record = job.target.name, job.record
             if name not in shown or record.state == "measuring" or record.state != shown[name].state:
-                record.trials_done, record.trials_planned, seconds = job.sampling.progress()
+                done, total, seconds = job.progress()
                 if record.state == "done":
-                    record.trials_planned, seconds = record.trials_done, None
-                shown[name] = Progress(
-                    name, record.state, record.trials_done, record.trials_planned, seconds, record.error
-                )
+                    total, seconds = done, None
+                shown[name] = Progress(name, record.state, done, total, seconds, record.error)
         try:
             writer.flush()
         except OSError as error:

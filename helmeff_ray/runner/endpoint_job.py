@@ -1,24 +1,22 @@
-"""One endpoint from its first request to its last, within its money."""
+"""The grid on one endpoint or server, from its first request to its last, within its money."""
 
 import asyncio
 import logging
-import os
 from dataclasses import replace
 
 from helmeff_ray import units
 from helmeff_ray.backends.api.attempt import Attempt
-from helmeff_ray.backends.api.keys import read_key
 from helmeff_ray.config.schema import Config
 from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.executor import Executor, Process, WorkerLost
-from helmeff_ray.runner.group import LoadFailed, gather
-from helmeff_ray.runner.hosts import NotLoaded
-from helmeff_ray.runner.job import Ending, Job
+from helmeff_ray.runner.group import gather
+from helmeff_ray.runner.hosts import EndpointHost
+from helmeff_ray.runner.job import Ending
 from helmeff_ray.runner.pacing import Pacing
 from helmeff_ray.runner.patience import GiveUp, Patience
 from helmeff_ray.runner.recorder import Recorder
+from helmeff_ray.runner.service_job import Access, ServiceJob, key_advice
 from helmeff_ray.sampling.policies import policy_for
-from helmeff_ray.store.manifest import Load
 from helmeff_ray.sweep.cells import Cell, Trial
 from helmeff_ray.sweep.expand import with_least_output
 from helmeff_ray.sweep.measurement import Measurement, Status
@@ -26,59 +24,38 @@ from helmeff_ray.sweep.prompts import PromptText
 
 log = logging.getLogger(__name__)
 
-_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _WAIT_WORTH_A_WORD_S = 10
 # The worker keeps the request's own time limit. This much later, the worker itself is taken to hang.
 _WORKER_GRACE_S = 60
 _UNBILLED_HTTP_STATUSES = range(300, 500)
 
 
-class EndpointJob(Job):
+class EndpointJob(ServiceJob):
     def __init__(
         self, recorder: Recorder, allowance: Allowance, executor: Executor, config: Config, text: PromptText
     ) -> None:
-        super().__init__(recorder, allowance)
-        assert self.target.endpoint is not None
-        self._endpoint, self._executor, self._cluster, self._text = self.target.endpoint, executor, config.cluster, text
-        self._key = read_key(self._endpoint)
-        key_advice = f". No key was sent: set {self._endpoint.key_variables[0]}, or model.{self.target.model}.key_env"
-        self._patience = Patience("" if self._key else key_advice)
-        self._pacing = Pacing(self._endpoint.requests_per_minute, config.sampling.spread_hours)
+        super().__init__(recorder, allowance, executor, config, text)
+        endpoint = self.target.served.endpoint if self.target.served else self.target.endpoint
+        assert endpoint is not None
+        self._endpoint = endpoint
+        self._pacing = Pacing(endpoint.requests_per_minute, config.sampling.spread_hours)
         # What the server has been seen to bill beyond a request's lengths.
         self._surcharge_usd = 0.0
-        self._config = config
         self._dropped: set[Cell] = set()
 
-    async def _work(self) -> Ending:
-        for restarts_left in reversed(range(self._cluster.max_restarts + 1)):
-            process, variables = self._executor.start_endpoint_process()
-            try:
-                await self._load(process, variables)
-                await self._measure(process)
-                break
-            except LoadFailed as error:
-                return Ending("failed", f"could not load: {error}")
-            except GiveUp as error:
-                return Ending("failed", str(error))
-            except WorkerLost as error:
-                if not restarts_left:
-                    return Ending("failed", f"gave up after {self._cluster.max_restarts} restarts: {error}")
-            finally:
-                process.kill()
+    async def _use(self, access: Access) -> Ending:
+        self._patience = Patience(key_advice(access))
+        process = await self._started_client(EndpointHost, access)
+        try:
+            await self._measure(process)
+        except GiveUp as error:
+            return Ending("failed", str(error))
+        finally:
+            process.kill()
         has_no_result = not self.sampling.history.latest_s or self._dropped >= set(self.target.cells)
         if self._patience.last_error and has_no_result:
             return Ending("failed", self._patience.last_error)
         return Ending("done")
-
-    async def _load(self, process: Process, variables: dict[str, str]) -> None:
-        self.record.state = "loading"
-        proxies = {name: value for name, value in os.environ.items() if name.lower() in _PROXY_VARIABLES}
-        call = process.call("load", self._secrets.revealed_in(self.target), self._text, self._key, variables | proxies)
-        (node,) = await gather([call], self._cluster.load_timeout_s)
-        if isinstance(node, NotLoaded):
-            raise LoadFailed(node.reason)
-        self._recorder.began({"device": self._endpoint.host, "gpus": None}, None, Load(nodes=[node]))
-        self.record.state = "measuring"
 
     async def _measure(self, process: Process) -> None:
         while not self.sampling.finished:
@@ -140,6 +117,8 @@ class EndpointJob(Job):
         if following.drop_reason:
             self._dropped.add(cell)
             self._drop(cell, following.drop_reason)
+        elif first.least_output_tokens and self.target.served:
+            raise GiveUp(f"{first.measured.error}; set model.{self.target.model}.min_output_tokens")
         elif first.least_output_tokens:
             self._measure_at_least(first.least_output_tokens)
         elif first.adapted and not any(attempt.measured.ok for attempt in attempts):

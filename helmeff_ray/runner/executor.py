@@ -53,6 +53,9 @@ class Placement:
     warnings: list[str] = field(default_factory=list)
     # Their name, where the GPUs exist only in the scheduler's books.
     logical_gpu: str | None = None
+    # The executor's own name for the first rank's node, where there may be others.
+    node_id: str | None = None
+    is_on_drivers_node: bool = True
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,8 @@ class Executor(Protocol):
         """Wait for devices of its own, and start fresh processes on them. On exit they are ended."""
         ...
 
-    def start_endpoint_process(self) -> tuple[Process, dict[str, str]]:
-        """A process with an `EndpointHost`, and the variables that it must set."""
+    def start_client(self, host: type, beside: Placement | None) -> tuple[Process, dict[str, str]]:
+        """A process with this host, on that placement's first node or the driver's; and the variables it must set."""
         ...
 
     def tick(self) -> None:

@@ -4,12 +4,13 @@ import asyncio
 import os
 import socket
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.reports import Batch, Loaded, Usage
+from helmeff_ray.backends.servers.server import Server, ServerState
 from helmeff_ray.backends.worker import Worker
 from helmeff_ray.errors import describe
 from helmeff_ray.sweep.cells import Cell, Trial
@@ -28,6 +29,8 @@ class NotLoaded:
 
 
 class EngineHost:
+    _server: Server | None = None
+
     def load(
         self, target: Target, seat: Seat, text: PromptText, gpu_ids: list[str], variables: dict[str, str]
     ) -> Loaded | NotLoaded:
@@ -35,6 +38,9 @@ class EngineHost:
         # NVML and Ray number GPUs by bus; CUDA would put the fastest first.
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         try:
+            if target.served:
+                self._server = Server(target, seat, gpu_ids)
+                return self._server.loaded()
             self._worker = Worker(target, seat, text, gpu_ids)
             return self._worker.loaded()
         except Exception as error:
@@ -49,8 +55,17 @@ class EngineHost:
     def close(self) -> Usage:
         return self._worker.close()
 
+    def server_state(self) -> ServerState:
+        return self._server.state() if self._server else ServerState()
+
+    def stop_server(self) -> ServerState:
+        return self._server.close() if self._server else ServerState()
+
 
 class EndpointHost:
+    # False where a request counts from when it was due, with the making of its connection.
+    times_from_first_byte = True
+
     def __init__(self) -> None:
         # It runs between calls too, and so notices a connection that the server has closed.
         self._loop = asyncio.new_event_loop()
@@ -59,16 +74,19 @@ class EndpointHost:
     def _await(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
+    def _in_loop(self, work: Callable[[], T]) -> T:
+        async def call() -> T:
+            return work()
+
+        return self._await(call())
+
     def load(self, target: Target, text: PromptText, key: str | None, variables: dict[str, str]) -> str | NotLoaded:
         """The name of its node."""
         os.environ.update(variables)
         from helmeff_ray.backends.api.worker import ApiWorker  # An engine's process need not wait for aiohttp.
 
-        async def build() -> ApiWorker:
-            return ApiWorker(target, text, key)
-
         try:
-            self._worker = self._await(build())
+            self._worker = self._in_loop(lambda: ApiWorker(target, text, key, self.times_from_first_byte))
         except Exception as error:
             return NotLoaded(describe(error))
         return socket.gethostname()

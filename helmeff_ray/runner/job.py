@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.recorder import Recorder
-from helmeff_ray.sampling.rounds import Policy
+from helmeff_ray.sampling.rounds import Policy, Standing
 from helmeff_ray.store.manifest import TargetState
 from helmeff_ray.sweep.cells import Cell
 
@@ -24,6 +24,18 @@ class Job(ABC):
 
     @abstractmethod
     async def _work(self) -> Ending: ...
+
+    @property
+    def finished(self) -> bool:
+        """Whether a resume has nothing left to do."""
+        return bool(self.target.cells) and self.sampling.finished
+
+    def progress(self) -> Standing:
+        """A job that makes no trials overrides this, and leaves the record's counts alone."""
+        standing, record = self.sampling.progress(), self.record
+        record.trials_done = standing.done
+        record.trials_planned = standing.done if record.state == "done" else standing.total
+        return standing
 
     async def run(self) -> None:
         self.end(await self._work())

@@ -18,7 +18,7 @@ from helmeff_ray.runner import devices
 from helmeff_ray.runner.calls import awaitable
 from helmeff_ray.runner.child import Child
 from helmeff_ray.runner.executor import Admission, Placement, Process, Rank, WorkerLost
-from helmeff_ray.runner.hosts import EndpointHost, EngineHost
+from helmeff_ray.runner.hosts import EngineHost
 from helmeff_ray.sweep.gpus import is_of_type
 from helmeff_ray.sweep.layout import GIB, choose_layout, weights_problem
 from helmeff_ray.sweep.measurement import Status
@@ -128,9 +128,9 @@ class LocalExecutor:
             variables = devices.thread_variables(seat.threads) | devices.visible_gpus(gpu_ids)
             yield Placement([Rank(process, seat, gpu_ids, variables)], nodes=[pool.machine.host])
 
-    def start_endpoint_process(self) -> tuple[Process, dict[str, str]]:
+    def start_client(self, host: type, beside: Placement | None) -> tuple[Process, dict[str, str]]:
         """In the driver's own process, saving rows would delay the reading of a stream."""
-        return _LocalProcess(EndpointHost, self._cluster.show_logs), {}
+        return _LocalProcess(host, self._cluster.show_logs), {}
 
     def tick(self) -> None:
         pass

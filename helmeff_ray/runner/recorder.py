@@ -25,7 +25,7 @@ _RAN_EAGERLY = "ran eagerly, as it could not be replayed as CUDA graphs, so its 
 
 class Recorder:
     def __init__(self, target: Target, sampling: Policy, writer: RunWriter) -> None:
-        self.target, self.sampling, self._writer = target, sampling, writer
+        self.target, self.sampling, self.writer = target, sampling, writer
         self.secrets = Secrets(target)
         self.record = writer.manifest.targets[target.name]
         # The columns that are the same in every row of a load.
@@ -96,6 +96,11 @@ class Recorder:
             "kv_cache_bytes": load.sizes.get("kv_cache_bytes"),
         }
 
+    def reached_from(self, node: str) -> None:
+        """An endpoint's node is its client's."""
+        self.record.loads[-1].nodes = [node]
+        self._labels["node"] = node
+
     def trial(self, trial: Trial, measured: Measurement) -> None:
         cell = trial.cell
         if measured.error:
@@ -111,7 +116,7 @@ class Recorder:
             "warmup": trial.warmup,
         }
         self.sampling.record(trial, measured)
-        self._writer.add(self._labels | asked | measured.columns())
+        self.writer.add(self._labels | asked | measured.columns())
 
     def _name_of(self, trial: Trial, measured: Measurement) -> str:
         if not measured.ok:

@@ -19,6 +19,8 @@ class Forecast:
     warmups: int
     # None without a price.
     most_usd: float | None = None
+    # Where its time does not follow from its cells.
+    seconds: float | None = None
 
 
 def forecast(target: Target, config: Config) -> Forecast:
@@ -27,7 +29,8 @@ def forecast(target: Target, config: Config) -> Forecast:
     if target.endpoint:
         return _of_endpoint(target, target.endpoint, config)
     sampling = config.sampling
-    return Forecast(sampling.repeats * len(target.cells), sampling.warmups * len(target.cells))
+    requests = sum(cell.concurrency for cell in target.cells)
+    return Forecast(sampling.repeats * requests, sampling.warmups * requests)
 
 
 def _of_endpoint(target: Target, endpoint: Endpoint, config: Config) -> Forecast:

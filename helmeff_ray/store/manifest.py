@@ -73,6 +73,9 @@ class StageRecord(Record):
     asked: str | None = None
     # Whether the client fell behind, so that its times are partly the client's own.
     client_limited: bool = False
+    clients: int | None = None
+    # By its budget.
+    cut_short: bool = False
     warnings: list[str] = []
     requests: int = 0
     file: str | None = None
@@ -120,6 +123,8 @@ class TargetRecord(Record):
     trials_planned: int = 0
     loads: list[Load] = []
     stages: dict[str, StageRecord] = {}
+    # By HELM's run entry.
+    scores: dict[str, Any] = {}
     # As its server or the user stated them.
     limits: ServerLimits = ServerLimits()
 
@@ -177,6 +182,10 @@ class Manifest(Record):
     merged: list[Origin] = []
     # What the configs of those runs said of prices.
     prices: dict[str, Price] = {}
+
+    @property
+    def with_stages_or_scores(self) -> set[str]:
+        return {name for name, record in self.targets.items() if record.stages or record.scores}
 
     def as_bytes(self) -> bytes:
         return self.model_dump_json(indent=1).encode() + b"\n"

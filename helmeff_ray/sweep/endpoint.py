@@ -49,8 +49,19 @@ class Endpoint:
 
     def most_usd(self, cell: Cell) -> float:
         """The most that one request of this cell should cost; 0 without a price."""
-        prompt = _PROMPT_ALLOWANCE * cell.prompt_tokens + _TEMPLATE_ALLOWANCE
-        return self.price.of(prompt, cell.output_tokens * cell.completions) if self.price else 0.0
+        return float(self.most_usd_of(cell.prompt_tokens, cell.output_tokens * cell.completions))
+
+    def most_usd_of(self, prompt_tokens: Any, output_tokens: Any) -> Any:
+        """Of numbers, or of arrays."""
+        prompt = _PROMPT_ALLOWANCE * prompt_tokens + _TEMPLATE_ALLOWANCE
+        return self.price.of(prompt, output_tokens) if self.price else 0.0
+
+    @property
+    def is_paid(self) -> bool:
+        """By its price; or without one, if it is a host elsewhere that the config names a key for."""
+        if self.price:
+            return self.price.of(1, 1) > 0
+        return self.key_required and not _is_local(self.url)
 
 
 def _is_local(url: str) -> bool:

@@ -14,6 +14,7 @@ from helmeff_ray.sweep.architecture import context_limit, read_architecture
 from helmeff_ray.sweep.cells import Cell, Fate, grid_cells
 from helmeff_ray.sweep.endpoint import endpoint_of, served_as
 from helmeff_ray.sweep.recording import Recording
+from helmeff_ray.sweep.served import Served, as_served
 from helmeff_ray.sweep.support import check_support
 from helmeff_ray.sweep.target import Target
 
@@ -27,6 +28,7 @@ class Entry(NamedTuple):
     model_name: str
     variant: str | None
     keys: Model
+    served: Served | None
 
     @property
     def name(self) -> str:
@@ -47,13 +49,15 @@ class Sources(NamedTuple):
 def entries_of(config: Config) -> list[Entry]:
     entries = []
     for name, model in config.model.items():
-        entries += [Entry(name, *variant) for variant in model.variants.items()] or [Entry(name, None, model)]
+        for variant, keys in list(model.variants.items()) or [("", model)]:
+            entries.append(Entry(name, variant or None, *as_served(name, keys, config)))
     return entries
 
 
 def expand(config: Config, entries: Sequence[Entry], sources: Sources) -> list[Target]:
     _require_bounded(config, entries)
-    cells, targets = grid_cells(config.grid), []
+    # Where the lengths come from elsewhere, one cell stands for them, so that tp=auto holds the weights.
+    cells, targets = grid_cells(config.grid) if config.takes_grid else [Cell(1, 1)], []
     for entry in entries:
         _check_entry(entry.model_name, entry.keys, config)
         for target in _along_axes(_describe(entry, sources), entry.keys):
@@ -71,7 +75,7 @@ def expand(config: Config, entries: Sequence[Entry], sources: Sources) -> list[T
 
 
 def _require_bounded(config: Config, entries: Sequence[Entry]) -> None:
-    count = sum(len(keys.backend) * len(keys.tp) * len(keys.pp) * len(keys.dtype) for _, _, keys in entries)
+    count = sum(len(keys.backend) * len(keys.tp) * len(keys.pp) * len(keys.dtype) for _, _, keys, _ in entries)
     count *= len(config.cluster.accelerators) or 1
     trials = count * config.grid.size * (config.sampling.repeats + config.sampling.warmups)
     if count > MAX_TARGETS:
@@ -122,7 +126,7 @@ def _describe(entry: Entry, sources: Sources) -> Target:
         raise InputError(f"model.{name}.weights=pretrained needs an `id` to load them from.")
     inline = model.architecture is not None and model.weights != "pretrained"
     fields, error = model.architecture or {}, None
-    if model.id is not None and not inline and has_backend(model, EngineSpec):
+    if model.id is not None and not inline and _has_config_file(entry):
         try:
             fields = sources.config_of(model.id)
         except OSError as unavailable:
@@ -137,6 +141,7 @@ def _describe(entry: Entry, sources: Sources) -> Target:
         name=entry.name,
         model=name,
         variant=entry.variant,
+        served=entry.served,
         backend="",
         id=model.id,
         spread_stages=model.spread_stages,
@@ -155,6 +160,11 @@ def _describe(entry: Entry, sources: Sources) -> Target:
     return replace(
         target, context_tokens=min(filter(None, [target.context_tokens, model.context_tokens]), default=None)
     )
+
+
+def _has_config_file(entry: Entry) -> bool:
+    """What a GGUF file or a user's command loads is not ours to read."""
+    return loads_model(entry.keys) if entry.served else has_backend(entry.keys, EngineSpec)
 
 
 def _sized(target: Target, sources: Sources) -> Target:
@@ -234,6 +244,8 @@ def _fate(target: Target, cell: Cell, max_batch_tokens: int | None) -> Fate:
         return Fate(None, f"past the context of {target.context_tokens} tokens; {_context_advice(target)}")
     if target.endpoint and isinstance(target.spec, DialectSpec):
         return served_as(cell, target.spec, target.endpoint)
+    if target.served:
+        return served_as(cell, dialects()[target.served.dialect], target.served.endpoint)
     if not cell.served_alone:
         return Fate(None, "concurrency is for endpoints; see grid.batch_size")
     problem = target.engine_spec.cell_problem(target, cell)

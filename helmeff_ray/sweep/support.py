@@ -25,6 +25,7 @@ _SET_ELSEWHERE = {
     "pipeline_parallel_size": "pp",
     "pipeline_model_parallel_size": "pp",
 }
+_SET_BY_THE_SWEEP = {"host", "port", "uds", "api_key", "served_model_name", "alias"}
 
 
 def check_support(target: Target) -> None:
@@ -38,6 +39,10 @@ def check_support(target: Target) -> None:
 def _problems(target: Target) -> Iterator[str]:
     for option in sorted(target.engine.keys() & _SET_ELSEWHERE.keys()):
         yield f"engine.{option} is not passed through; use model.{target.model}.{_SET_ELSEWHERE[option]}"
+    for option in sorted(target.engine.keys() & _SET_BY_THE_SWEEP) if target.served else ():
+        yield f"engine.{option} is not passed through: the sweep gives its server an address, a name and a key"
+    if target.served and not target.loads_model and "cuda_graphs" in target.engine:
+        yield "engine.cuda_graphs means nothing to this server; use its own option"
     if isinstance(target.spec, EngineSpec):
         yield from _engine_problems(target, target.spec)
     if target.auto_layout and target.runs_engine and target.error is None and (problem := sizing_problem(target)):

@@ -11,6 +11,7 @@ from helmeff_ray.sweep.architecture import Architecture
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.endpoint import Endpoint
 from helmeff_ray.sweep.recording import Recording
+from helmeff_ray.sweep.served import Served
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,11 @@ class Target:
     variant: str | None = None
     # The type of GPU that it must run on, where the sweep names one.
     accelerator: str | None = None
+    served: Served | None = None
 
     @property
     def spec(self) -> Spec:
-        return spec_of(self.backend)
+        return self.served.spec.engine if self.served else spec_of(self.backend)
 
     @property
     def engine_spec(self) -> EngineSpec:
@@ -114,6 +116,8 @@ class Target:
     def kind(self) -> str:
         if self.recording:
             return str(self.recording.settings["kind"])
+        if self.served:
+            return "served"
         return "denoised" if self.endpoint else "idealized"
 
     @property
@@ -124,7 +128,9 @@ class Target:
     @property
     def one_process(self) -> bool:
         """Whether its backend is built once, and not once for each rank."""
-        return self.ranks == 1 or (isinstance(self.spec, EngineSpec) and self.spec.starts_own_ranks)
+        starts_own_ranks = isinstance(self.spec, EngineSpec) and self.spec.starts_own_ranks
+        # A server is started by one rank of each node.
+        return self.ranks == 1 or (starts_own_ranks and not self.served)
 
     @property
     def longest_sequence(self) -> int:
@@ -137,6 +143,9 @@ class Target:
         settings["architecture"] = asdict(self.architecture) if self.architecture else None
         if self.variant:
             settings["variant"] = self.variant
+        if self.served:
+            settings |= {"serve": list(self.served.command) or self.served.server, "dialect": self.served.dialect}
+            settings |= {name: getattr(self.served.endpoint, name) for name in ("stream", "headers", "body")}
         if self.endpoint:
             settings |= dict.fromkeys(["tp", "pp", "dtype", "weights"])
             settings |= {name: getattr(self.endpoint, name) for name in ("url", "stream", "headers", "body")}

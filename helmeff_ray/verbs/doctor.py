@@ -57,7 +57,9 @@ def _examine(config: Config, targets: list[Target], exam: Examination) -> list[C
 
 
 def _engine_uses(targets: list[Target]) -> list[EngineUse]:
-    specs = {target.backend: target.engine_spec for target in targets if target.runs_engine}
+    specs = {
+        target.backend: target.engine_spec for target in targets if target.runs_engine and target.engine_spec.class_path
+    }
     replayed = {target.backend for target in targets if target.replays_on_a_gpu}
     return [EngineUse(spec, wants_graphs=backend in replayed) for backend, spec in specs.items()]
 

@@ -12,7 +12,7 @@ from helmeff_ray.cluster.slurm.time_limit import Work, suggested_words
 from helmeff_ray.config.display import as_text
 from helmeff_ray.config.load import load_config
 from helmeff_ray.config.schema import Config
-from helmeff_ray.sampling.forecast import forecast, measuring_s
+from helmeff_ray.sampling.forecast import Forecast, measuring_s
 from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.resume import as_begun
 from helmeff_ray.sweep.gpus import Gpu, datasheet, is_of_type
@@ -20,6 +20,7 @@ from helmeff_ray.sweep.layout import GIB, choose_layout, deciding_corner, weight
 from helmeff_ray.sweep.memory import known_footprint, memory_needed, sizing_problem
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.engine_options import check_engine_options
+from helmeff_ray.verbs.kinds import kind_of
 from helmeff_ray.verbs.prepare import run_dir_of, skipped_notes, targets_of
 from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
 
@@ -36,14 +37,16 @@ def plan(
     config = load_config(words, config_dir)
     asked = _as_it_would_resume(config)
     check_engine_options(asked)
+    kind = kind_of(config)
+    kind.prepare(config, asked)
     plans = [_planned(target, config) for target in asked]
     estimator = DurationEstimator(folders(from_runs) if from_runs else [])
-    works = {
-        one.target.name: Work(measuring_s(duration.seconds, config), duration.basis, one.target.ranks)
-        for one in plans
-        if one.has_layout and (duration := estimator.duration(one.target, one.gpu))
-    }
-    rows = [_row(one, config) | _time_columns(works.get(one.target.name), one.gpu) | _sizes(one) for one in plans]
+    rows, works = [], list[Work]()
+    for one in plans:
+        spending = kind.forecast(one.target, config)
+        work = _work(one, spending, estimator, config)
+        rows.append(_row(one, spending, config) | _time_columns(work, one.gpu) | _sizes(one))
+        works += filter(None, [work])
     notes = [(one.target.name, note) for one in plans for note in _notes(one)]
     warn_once([*notes, *estimator.notes.items(), ("--from", _other_gpus(estimator, config))])
     prices = [row["most_usd"] for row in rows if row["most_usd"] is not None]
@@ -51,8 +54,9 @@ def plan(
         rows,
         config=as_text(config),
         sampling=config.sampling.policy,
+        of_grid="" if config.needs_servers else "yes",
         most_usd=str(min(sum(prices), config.budget.usd or math.inf)) if prices else "",
-        slurm_time=suggested_words(list(works.values()), config.slurm),
+        slurm_time=suggested_words(works, config.slurm),
     )
 
 
@@ -80,7 +84,9 @@ def _as_it_would_resume(config: Config) -> list[Target]:
     if not (run_dir / "manifest.json").is_file():
         return targets
     manifest = read_manifest(run_dir)
-    return as_begun(targets, manifest, [name for name, record in manifest.targets.items() if record.trials_done])
+    return as_begun(
+        targets, manifest, [name for name, record in manifest.targets.items() if record.trials_done or record.stages]
+    )
 
 
 def _planned(target: Target, config: Config) -> _Planned:
@@ -134,6 +140,16 @@ def _other_gpus(estimator: DurationEstimator, config: Config) -> str | None:
     return None
 
 
+def _work(planned: _Planned, spending: Forecast, estimator: DurationEstimator, config: Config) -> Work | None:
+    target = planned.target
+    if not planned.has_layout:
+        return None
+    if config.needs_servers:
+        return Work(spending.seconds, Basis.STAGES, target.ranks) if spending.seconds else None
+    duration = estimator.duration(target, planned.gpu)
+    return Work(measuring_s(duration.seconds, config), duration.basis, target.ranks) if duration else None
+
+
 def _time_columns(work: Work | None, gpu: Gpu | None) -> dict[str, Any]:
     if work is None:
         return dict.fromkeys(["estimated_s", "estimated_gpu_hours", "estimated_from"])
@@ -156,9 +172,9 @@ def _sizes(planned: _Planned) -> dict[str, Any]:
     }
 
 
-def _row(planned: _Planned, config: Config) -> dict[str, Any]:
+def _row(planned: _Planned, spending: Forecast, config: Config) -> dict[str, Any]:
     target = planned.target
-    memory, spending, training = memory_needed(target), forecast(target, config), target.training
+    memory, training = memory_needed(target), target.training
     of_engine = {"weights": target.weights, "dtype": target.dtype, "tp": target.tp, "pp": target.pp}
     if not target.runs_engine:
         of_engine = dict.fromkeys(of_engine)
@@ -176,7 +192,7 @@ def _row(planned: _Planned, config: Config) -> dict[str, Any]:
         "pp": of_engine["pp"],
         "gpus": target.ranks if planned.has_layout else None,
         "memory_per_gpu_gib": memory and round(memory / GIB, 1),
-        "cells": 0 if target.skip_reason else len(target.cells),
+        "cells": 0 if target.skip_reason or not config.takes_grid else len(target.cells),
         "skipped_cells": sum(map(len, target.skipped.values())),
         "trials": spending.trials,
         "warmups": spending.warmups,

@@ -10,16 +10,19 @@ import pyarrow as pa
 
 from helmeff_ray.assets.texts import load_text
 from helmeff_ray.config.load import load_config
+from helmeff_ray.config.schema import Config
 from helmeff_ray.config.secrets import concealed, referenced_secrets
 from helmeff_ray.errors import InputError, Stopped
 from helmeff_ray.registry import require_installed
 from helmeff_ray.runner.driver import drive
 from helmeff_ray.store.manifest import Manifest, Start
 from helmeff_ray.store.resume import as_begun, check_targets
+from helmeff_ray.store.stages import forget_lost_stages
 from helmeff_ray.store.trials import measured_targets, read_histories
 from helmeff_ray.store.writer import RunWriter
 from helmeff_ray.sweep.progress import Observer
 from helmeff_ray.verbs.executors import executor_for
+from helmeff_ray.verbs.kinds import SweepKind, kind_of
 from helmeff_ray.verbs.prepare import command_line, run_dir_of, skipped_notes, targets_of
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
@@ -27,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def run(*words: str, config_dir: PathLike | None = None) -> pa.Table:
-    """Measure a sweep, or resume it, and fit. Returns `fit`'s table with each target's `state` and `error`.
+    """Measure a sweep, or resume it. Returns the table of `fit`, or of `stages`, with `state` and `error`.
 
     The table's metadata holds `run_dir`. Raises Stopped if the sweep ended early and can be resumed.
     """
@@ -39,6 +42,8 @@ def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: 
     targets = targets_of(config)
     if all(target.endpoint and (target.error or target.skip_reason) for target in targets):
         raise InputError(f"{targets[0].name}: {targets[0].error or targets[0].skip_reason}.")
+    kind = kind_of(config)
+    job_for = kind.prepare(config, targets)
     starting_executor = executor_for(config, targets)
     for backend in dict.fromkeys(target.backend for target in targets):
         require_installed(backend)
@@ -47,7 +52,8 @@ def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: 
     with RunWriter(run_dir) as writer:
         writer.manifest = _without_values(writer.manifest, referenced_secrets(config.model_dump()))
         manifest, histories = writer.manifest, read_histories(run_dir)
-        measured = measured_targets(histories)
+        forget_lost_stages(run_dir, manifest)
+        measured = measured_targets(histories) | manifest.with_stages_or_scores
         check_targets(manifest, targets, measured)
         targets = as_begun(targets, manifest, measured)
         stored = manifest.model_copy(deep=True)
@@ -62,10 +68,10 @@ def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: 
                 versions=manifest.versions,
             )
         )
-        log.info("%s %s", "Resuming" if histories else "Measuring into", run_dir)
+        log.info("%s %s", "Resuming" if histories or measured else "Measuring into", run_dir)
         try:
             with starting_executor as executor:
-                drive(config, targets, text, executor, writer, histories, observer)
+                drive(config, targets, text, executor, writer, histories, observer, job_for)
         except InputError:
             # Another engine or device shows only once it has loaded. The folder then stays as it was.
             if stored.targets and not writer.added_rows:
@@ -75,7 +81,7 @@ def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: 
             reason = str(stop) or "Stopped by SIGINT."
             raise Stopped(f"{reason} To resume: {command_line(words, config_dir, run_dir)}") from stop
         writer.compact()
-        return _summary(run_dir, manifest, [target.name for target in targets])
+        return _closing_table(kind, config, run_dir, manifest, [target.name for target in targets])
 
 
 def _without_values(manifest: Manifest, secrets: dict[str, str]) -> Manifest:
@@ -91,26 +97,23 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _summary(run_dir: Path, manifest: Manifest, names: list[str]) -> pa.Table:
-    from helmeff_ray.analysis.models.model_file import fit_run
-    from helmeff_ray.analysis.models.summary import side_tables, summary_rows
+def _closing_table(kind: SweepKind, config: Config, run_dir: Path, manifest: Manifest, names: list[str]) -> pa.Table:
     from helmeff_ray.verbs.report import report
 
-    models = {model.target: model for model in fit_run(run_dir)}
-    rows, notes = [], list[tuple[str, str]]()
+    table = kind.outcome(run_dir, manifest, names, config)
+    rows, notes = table.to_pylist(), list[tuple[str, str | None]]()
+    for row in rows:
+        record = manifest.targets[row["target"]]
+        row |= {"state": record.state, "error": record.error or row.pop("error", None)}
     for name in names:
-        record, model = manifest.targets[name], models.get(name)
-        for row in summary_rows(model) if model else [{"target": name, "backend": record.settings["backend"]}]:
-            rows.append(row | {"state": record.state, "error": record.error or row.get("error")})
-        notes += [(name, note) for note in skipped_notes(record.skipped_cells, record.adapted)]
-        notes += [
-            (name, note) for note in [*record.warnings, record.shortfall or "", *(model.warnings if model else [])]
-        ]
-        notes += [(name, record.caveat or "")]
+        record = manifest.targets[name]
+        skipped = skipped_notes(record.skipped_cells, record.adapted)
+        notes += [(name, note) for note in [*skipped, *record.warnings, record.shortfall, record.caveat]]
     warn_once(notes)
     try:
         page = report(run_dir)["path"][0].as_py()
     except InputError as error:
         log.warning("There is no report: %s", error)
         page = ""
-    return table_of(rows, run_dir=str(run_dir), report=page, **side_tables(models.values()))
+    own = {key.decode(): value.decode() for key, value in (table.schema.metadata or {}).items()}
+    return table_of(rows, run_dir=str(run_dir), report=page, view=kind.view, **own)

@@ -44,6 +44,7 @@ def status(run_dir: PathLike) -> pa.Table:
             "failed_attempts": failures[name],
             "nodes": ",".join(dict.fromkeys(node for load in record.loads for node in load.nodes)),
             "error": record.error,
+            "stages": len(record.stages),
         }
         if name in left:
             row |= {"state": "damaged", "trials_done": left[name], "error": loss_warning(manifest, name, left[name])}

@@ -16,6 +16,7 @@ from helmeff_ray.store.writer import RunWriter
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.engine_options import check_engine_options
 from helmeff_ray.verbs.fetch import missing_downloads
+from helmeff_ray.verbs.kinds import kind_of
 from helmeff_ray.verbs.prepare import command_line, run_dir_of, sweep_arguments, targets_of
 from helmeff_ray.verbs.status import JOB_FILE, submitted_job
 from helmeff_ray.verbs.tables import PathLike, listing, table_of
@@ -31,6 +32,7 @@ def submit(*words: str, config_dir: PathLike | None = None, dry_run: bool = Fals
     targets = targets_of(config)
     check_job(config, targets)
     check_engine_options(targets)
+    kind_of(config).prepare(config, targets)
     if missing := missing_downloads(config, targets):
         fetch = command_line(("fetch", *words), config_dir)
         log.warning(
@@ -64,7 +66,8 @@ def _queue(run_dir: Path, targets: list[Target], script: str) -> str:
         earlier = submitted_job(run_dir)
         if earlier and (state := commands.job_state(earlier)) and not state.ended:
             raise InputError(f"Job {earlier} for {run_dir} is still {state}. Wait for it, or `scancel {earlier}`.")
-        check_targets(writer.manifest, targets, measured_targets(read_histories(run_dir)))
+        measured = measured_targets(read_histories(run_dir)) | writer.manifest.with_stages_or_scores
+        check_targets(writer.manifest, targets, measured)
         write_atomically(run_dir / "job.sbatch", script.encode())
         job_id = commands.sbatch(run_dir / "job.sbatch")
         write_json(run_dir / JOB_FILE, {"job_id": job_id})

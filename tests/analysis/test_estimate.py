@@ -51,7 +51,7 @@ def test_it_warns_outside_the_calibrated_range_and_when_memory_is_short(cli, run
     (tmp_path / "w.csv").write_text("prompt_tokens,output_tokens\n500,50\n100,9\n")
     result = cli("estimate", "--from", run, "--arch", "mixtral_8x7b", "--workload", tmp_path / "w.csv")
     assert (
-        "It does not fit" in result.err and "Outside the range calibrated: " in result.err and "experts" in result.err
+        "it does not fit" in result.err and "outside the range calibrated: " in result.err and "experts" in result.err
     )
     assert "estimated total runtime" in result.out and "100% of requests" in result.out
 

@@ -77,4 +77,4 @@ def test_what_only_sounds_like_one_is_left_alone(monkeypatch):
     words = [f"model.api.body.{name}={value}" for name, value in body.items()]
     setup = "slurm.setup=export HF_TOKEN=$(cat ~/.token) HF_HOME=/scratch/hf_cache_of_the_team_2026"
     config = load_config(["+sweep=api", "model.api.id=m", "model.api.url=${oc.env:SERVER}", *words, setup])
-    assert config.model["api"].body["max_tokens"] == "64" and config.model["api"].url.endswith("preview")
+    assert config.model["api"].body["max_tokens"] == 64 and config.model["api"].url.endswith("preview")

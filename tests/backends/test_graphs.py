@@ -221,6 +221,7 @@ SHALLOW = {"n_layer": 2, "num_hidden_layers": 2}
 def test_no_catalog_family_reads_a_value_or_copies_from_the_host(architecture, monkeypatch):
     """On the meta device, reading a tensor's value raises, as it does under a recording."""
     shallow = {name: SHALLOW.get(name, value) for name, value in architecture.items()}
+    shallow.pop("quantization_config", None)
     backend = TransformersBackend(make_target(architecture=shallow, dtype="bfloat16"), Seat(device="meta"))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     prompt = torch.zeros(2, 30, dtype=torch.long, device="meta")

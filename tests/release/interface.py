@@ -74,7 +74,7 @@ def _sections(annotation):
 def config_keys(section=Config, prefix=""):
     for name, field in section.model_fields.items():
         yield f"key {prefix}{name}"
-        for inner in _sections(field.annotation):
+        for inner in set(_sections(field.annotation)) - {section}:  # A variant has its model's keys.
             yield from config_keys(inner, f"{prefix}{name}.")
 
 

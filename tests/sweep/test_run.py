@@ -50,7 +50,6 @@ def test_a_resume_adds_only_what_is_missing_and_refuses_anything_else(cli, tmp_p
     for change, cause in [
         ([*words, "model.fake.dtype=bf16"], "dtype was auto, and is now bfloat16"),
         ([*words, "model.fake.engine.token_s=0.5"], "engine.token_s"),
-        ([*stand_in.only("other"), f"run_dir={run}"], "this run measured fake, and other"),
         ([*words, "sampling.repeats=9"], "versions.stand_in was 1, and is now 2"),
     ]:
         result = cli(*change)

@@ -20,6 +20,7 @@ from helmeff_ray.sweep.target import Target
 class Basis(StrEnum):
     EARLIER_RUN = "earlier run"
     CALIBRATION = "calibrated estimate"
+    STAGES = "length of its stages"
     DATASHEET = "datasheet roofline"
 
 

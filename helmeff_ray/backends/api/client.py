@@ -34,6 +34,7 @@ class Exchange:
     new_connection: bool = False
     # None until the request has left this machine.
     sent: float | None = None
+    ended: float = 0.0
     http_status: int | None = None
     headers: dict[str, str] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
@@ -63,8 +64,8 @@ async def _sending(_: object, context: SimpleNamespace, __: object) -> None:
 
 
 class Client:
-    def __init__(self, timeout_s: float, proxy: str | None) -> None:
-        self._timeout_s = timeout_s
+    def __init__(self, timeout_s: float, proxy: str | None, times_from_first_byte: bool = True) -> None:
+        self._timeout_s, self._times_from_first_byte = timeout_s, times_from_first_byte
         hooks = aiohttp.TraceConfig()
         hooks.on_connection_create_end.append(_connected)
         hooks.on_request_chunk_sent.append(_sending)
@@ -74,12 +75,12 @@ class Client:
             # A compressing server holds chunks back.
             headers={"Content-Type": "application/json", "Accept-Encoding": "identity", "User-Agent": "helmeff_ray"},
             cookie_jar=aiohttp.DummyCookieJar(),
-            trace_configs=[hooks],
+            trace_configs=[hooks] if times_from_first_byte else [],
             proxy=proxy,
         )
 
     async def post(self, url: str, headers: dict[str, str], body: bytes, most_bytes: int) -> Exchange:
-        exchange = Exchange()
+        exchange = Exchange(sent=None if self._times_from_first_byte else time.perf_counter())
         try:
             async with asyncio.timeout(self._timeout_s):
                 await self._post(url, headers, body, most_bytes, exchange)
@@ -93,6 +94,7 @@ class Client:
         except (aiohttp.ClientError, OSError) as error:
             status = Status.CUT if exchange.http_status else Status.CONNECTION_ERROR
             exchange.failure = TransportFailure(status, describe(error))
+        exchange.ended = time.perf_counter()
         return exchange
 
     async def _post(self, url: str, headers: dict[str, str], body: bytes, most_bytes: int, into: Exchange) -> None:

@@ -4,17 +4,17 @@ import random
 from typing import Any, NamedTuple
 
 # Each is one token after a space, in every tokenizer that was tried.
-_WORDS = """time year way day man world life hand part child eye place work week case point number group fact water
+WORDS = """time year way day man world life hand part child eye place work week case point number group fact water
 room mother area money story month book job word side kind head house service friend father power hour game line
 end member law car city name team idea body back face level office door health person art war history party result
 change morning reason girl moment air force food tree river road field light night paper music market window table
 fire wind rain stone glass horse ship garden island bridge train street school church king queen bird fish green
 blue red white black small large long short high low old new good great little early young open close""".split()  # noqa: SIM905
 # Most APIs cannot force a length, so the prompt asks for more than any cap allows.
-_INSTRUCTION = "\nNow write a very long story, at least ten pages."
-_INSTRUCTION_TOKENS = 12
+INSTRUCTION = "\nNow write a very long story, at least ten pages."
+INSTRUCTION_TOKENS = 12
 # 116 words to the power of 8: no two prompts open alike, in this run or any other.
-_OPENING_WORDS = 8
+OPENING_WORDS = 8
 _MOST_ADJUSTMENTS = 20
 # Two prompts closer than this say little of the server's rate, and no tokenizer needs under a token for four words.
 _LEAST_SPAN, _LEAST_RATE = 16, 0.25
@@ -64,21 +64,25 @@ class TextPrompts:
             return 0
         return max(0, round(self._shortest.servers - self._rate() * self._shortest.ours))
 
+    def own_tokens(self, prompt_tokens: int) -> int:
+        """How many of ours the server counts as that many."""
+        return max(1, round((prompt_tokens - self.template_tokens) / self._rate()))
+
     def make(self, prompt_tokens: int) -> Prompt:
-        own = max(1, round((prompt_tokens - self.template_tokens) / self._rate()))
-        ending = _INSTRUCTION if own >= _INSTRUCTION_TOKENS + _OPENING_WORDS else ""
+        own = self.own_tokens(prompt_tokens)
+        ending = INSTRUCTION if own >= INSTRUCTION_TOKENS + OPENING_WORDS else ""
         if self._tokenizer:
             return self._from_prose(own, ending)
-        return Prompt(self._words(own - _INSTRUCTION_TOKENS * bool(ending)) + ending, own)
+        return Prompt(self._words(own - INSTRUCTION_TOKENS * bool(ending)) + ending, own)
 
     def _words(self, count: int) -> str:
-        return " ".join(self._chance.choices(_WORDS, k=count))
+        return " ".join(self._chance.choices(WORDS, k=count))
 
     def _from_prose(self, wanted: int, ending: str) -> Prompt:
         """Decoding ids and encoding the text again can change their number, so the final text is what is counted."""
         for _ in range(_MOST_ADJUSTMENTS):
             start = self._chance.randrange(len(self._prose))
-            ids = self._encode(self._words(_OPENING_WORDS))
+            ids = self._encode(self._words(OPENING_WORDS))
             ids += (self._prose * (2 + wanted // len(self._prose)))[start : start + wanted]
             kept = wanted
             for _ in range(3):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Awaitable
 from dataclasses import replace
 from urllib.parse import unquote, urlsplit
 
@@ -39,49 +40,55 @@ def _headers(spec: DialectSpec, endpoint: Endpoint, key: str | None) -> dict[str
 class ApiWorker:
     """Build it inside a running event loop."""
 
-    def __init__(self, target: Target, text: PromptText, key: str | None) -> None:
+    def __init__(self, target: Target, text: PromptText, key: str | None, times_from_first_byte: bool = True) -> None:
         assert target.endpoint is not None and isinstance(target.spec, DialectSpec)
-        self._model, self._endpoint, self._dialect = target.id or "", target.endpoint, target.spec.dialect
-        name, proxy = tokenizer_id(target), proxy_for(self._endpoint.url)
+        self._model, self.endpoint, self.dialect = target.id or "", target.endpoint, target.spec.dialect
+        name, proxy = tokenizer_id(target), proxy_for(self.endpoint.url)
         self.prompts = TextPrompts(load_tokenizer(name) if name else None, text.prose)
         self._secrets = [key, unquote(urlsplit(proxy or "").password or "")]
-        self._headers = _headers(target.spec, self._endpoint, key)
-        self._force_length = self._endpoint.force_length is not False
-        self._cap_field = self._endpoint.output_cap_field
+        self._headers = _headers(target.spec, self.endpoint, key)
+        self.forces_length = self.endpoint.force_length is not False
+        self._cap_field = self.endpoint.output_cap_field
         self._asks_for_usage = True
-        self._client = Client(self._endpoint.timeout_s, proxy)
+        self._client = Client(self.endpoint.timeout_s, proxy, times_from_first_byte)
 
     def _url(self, request: Request) -> str:
-        base = urlsplit(self._endpoint.url)
-        route, _, query = self._dialect.route(request).partition("?")
+        base = urlsplit(self.endpoint.url)
+        route, _, query = self.dialect.route(request).partition("?")
         path = base.path or "/v1"
         return base._replace(path=f"{path}/{route}", query="&".join(filter(None, [base.query, query]))).geturl()
 
     def _body(self, request: Request) -> Json:
-        body = self._dialect.body(request)
+        body = self.dialect.body(request)
         if not self._asks_for_usage:
             body.pop("stream_options", None)
         if self._cap_field and "max_tokens" in body:
             body[self._cap_field] = body.pop("max_tokens")
-        return merged(body | ({"ignore_eos": True} if self._force_length else {}), self._endpoint.body)
+        return merged(body | ({"ignore_eos": True} if self.forces_length else {}), self.endpoint.body)
+
+    def request(self, prompt: str, cell: Cell) -> Request:
+        return Request(self._model, prompt, cell.output_tokens, cell.completions, self.endpoint.stream)
+
+    def post(self, request: Request, cell: Cell) -> Awaitable[Exchange]:
+        """Its body is made at once, and not when it is awaited."""
+        most_bytes = _BYTES_PER_REPLY + _BYTES_PER_PROMPT_TOKEN * cell.prompt_tokens
+        most_bytes += _BYTES_PER_OUTPUT_TOKEN * cell.output_tokens * cell.completions
+        return self._client.post(
+            self._url(request), self._headers, json.dumps(self._body(request)).encode(), most_bytes
+        )
+
+    def safe_words(self, error: str) -> str:
+        return " ".join(without_secrets(error[: 10 * _LONGEST_ERROR], self._secrets).split())[:_LONGEST_ERROR]
 
     async def measure(self, cell: Cell) -> list[Attempt]:
         """As many requests at once as the cell's concurrency."""
         prompts = [self.prompts.make(cell.prompt_tokens) for _ in range(cell.concurrency)]
-        requests = [
-            Request(self._model, prompt.text, cell.output_tokens, cell.completions, self._endpoint.stream)
-            for prompt in prompts
-        ]
-        most_bytes = _BYTES_PER_REPLY + _BYTES_PER_PROMPT_TOKEN * cell.prompt_tokens
-        most_bytes += _BYTES_PER_OUTPUT_TOKEN * cell.output_tokens * cell.completions
-        posts = [
-            self._client.post(self._url(request), self._headers, json.dumps(self._body(request)).encode(), most_bytes)
-            for request in requests
-        ]
+        requests = [self.request(prompt.text, cell) for prompt in prompts]
+        posts = [self.post(request, cell) for request in requests]
         return list(map(self._attempt, prompts, requests, await asyncio.gather(*posts)))
 
     def _attempt(self, prompt: Prompt, request: Request, exchange: Exchange) -> Attempt:
-        measured, complaint = read_exchange(exchange, request, self._dialect)
+        measured, complaint = read_exchange(exchange, request, self.dialect)
         if measured.prompt_tokens and request.completions == 1:
             self.prompts.learn(prompt, measured.prompt_tokens)
         # The template is the same for every user, so it is in the cache for all of them.
@@ -89,8 +96,7 @@ class ApiWorker:
             error = f"{measured.cached_tokens} prompt tokens came from a cache"
             measured = replace(measured, status=Status.CACHE_HIT, error=error)
         if measured.error:
-            words = without_secrets(measured.error[: 10 * _LONGEST_ERROR], self._secrets)
-            measured = replace(measured, error=" ".join(words.split())[:_LONGEST_ERROR])
+            measured = replace(measured, error=self.safe_words(measured.error))
         if measured.answered_by:
             measured = replace(measured, answered_by=without_secrets(measured.answered_by, self._secrets))
         attempt = Attempt(measured, sent=exchange.sent is not None, retry_after_s=retry_after_s(exchange))
@@ -101,8 +107,8 @@ class ApiWorker:
         return replace(attempt, adapted=self._adapt(complaint), unknown_model=complaint.is_about_model(self._model))
 
     def _adapt(self, complaint: Complaint) -> str | None:
-        if self._force_length and self._endpoint.force_length is None and complaint.is_about("ignore_eos"):
-            self._force_length = False
+        if self.forces_length and self.endpoint.force_length is None and complaint.is_about("ignore_eos"):
+            self.forces_length = False
             return "it rejects ignore_eos, so outputs are capped and not forced"
         if self._asks_for_usage and complaint.is_about("stream_options"):
             self._asks_for_usage = False

@@ -85,7 +85,7 @@ def _cost_models(rows: list[Row], table: pa.Table) -> View:
 
 
 def _variants(table: pa.Table) -> list[View]:
-    changes = json.loads(metadata(table, "variants"))
+    changes = json.loads(metadata(table, "variants") or "[]")
     shown: dict[tuple[object, ...], dict[str, str]] = {}
     for change in changes:
         row = shown.setdefault(_batch(change), {"variant": change["target"], "against": change["base_target"]})
@@ -119,10 +119,16 @@ def run(table: pa.Table) -> View:
     view = _cost_models(kept, table)
     if len({_batch(row) for row in rows}) > len({_batch(row) for row in kept}):
         view.below.append("Each target's fit error is that of its worst batch size.")
-    troubles = {row["target"]: row for row in rows if row["state"] != "done"}
+    if len(kept) < len(rows):
+        view.below.append("`helmeff fit` on the results shows every prompt length and batch size.")
+    return view
+
+
+def closing(view: View, table: pa.Table) -> View:
+    """What follows any sweep's own table."""
+    troubles = {row["target"]: row for row in table.to_pylist() if row["state"] != "done"}
     view.below += [f"{name} {_STATES[row['state']]}: {row['error']}" for name, row in troubles.items()]
-    more = " (`helmeff fit` on it shows every prompt length and batch size)" if len(kept) < len(rows) else ""
-    view.below.append(f"Results: {metadata(table, 'run_dir')}{more}")
+    view.below.append(f"Results: {metadata(table, 'run_dir')}")
     view.below += [f"Report: {path}"] if (path := metadata(table, "report")) else []
     view.above.append("")
     return view
@@ -134,7 +140,8 @@ _LOOPS = {True: "replayed", False: "eager", None: ""}
 
 
 def plan(table: pa.Table) -> View:
-    rows = table.to_pylist()
+    rows, of_grid = table.to_pylist(), bool(metadata(table, "of_grid"))
+    noun = "trials" if of_grid else "requests"
     shown = [
         {
             "target": row["target"],
@@ -147,8 +154,8 @@ def plan(table: pa.Table) -> View:
             "pp": if_varied(rows, row, "pp", 1),
             "GPUs": "?" if row["gpus"] is None else str(row["gpus"]),
             "GiB each": str(row["memory_per_gpu_gib"] or ""),
-            "cells": str(row["cells"]),
-            "trials": f"{row['trials']:,}",
+            "cells": str(row["cells"]) if of_grid else "",
+            noun: f"{row['trials']:,}",
             "est. time": units.duration(row["estimated_s"]),
             "est. GPU-hours": units.figure(row["estimated_gpu_hours"]),
             "most it can cost": units.dollars(row["most_usd"]),
@@ -159,13 +166,13 @@ def plan(table: pa.Table) -> View:
     ]
     trials, warmups = (sum(row[column] for row in rows) for column in ("trials", "warmups"))
     widest = max(row["gpus"] or 0 for row in rows)
-    adaptive = metadata(table, "sampling") == "adaptive"
+    adaptive = metadata(table, "sampling") == "adaptive" or not of_grid
     lines: list[str | View] = [
         "",
-        f"{len(rows)} target{'s' * (len(rows) > 1)}, {'at most ' * adaptive}{trials:,} trials and {warmups:,} warm-ups."
+        f"{len(rows)} target{'s' * (len(rows) > 1)}, {'at most ' * adaptive}{trials:,} {noun} and {warmups:,} warm-ups."
         + f" The widest target takes {widest} GPU{'s' * (widest != 1)}." * bool(widest),
     ]
-    if any(row["cuda_graphs"] for row in rows):
+    if any(row["cuda_graphs"] and row["kind"] == "idealized" for row in rows):
         lines.append("Replayed targets run as CUDA graphs. One that cannot be recorded runs eagerly, with a warning.")
     if bases := sorted({row["estimated_from"] for row in rows if row["estimated_from"]}):
         hours = units.figure(sum(row["estimated_gpu_hours"] or 0 for row in rows))
@@ -210,7 +217,9 @@ def status(table: pa.Table) -> View:
         {
             "target": row["target"],
             "state": row["state"],
-            "trials": f"{row['trials_done']}/{row['trials_planned']}",
+            "trials": f"{row['trials_done']}/{row['trials_planned']}"
+            * bool(row["trials_planned"] or not row["stages"]),
+            "stages": str(row["stages"] or ""),
             "failed attempts": str(row["failed_attempts"] or ""),
             "nodes": row["nodes"],
         }

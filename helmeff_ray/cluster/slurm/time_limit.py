@@ -10,7 +10,7 @@ from helmeff_ray.config.slurm import Slurm
 
 # Judgements. A job that runs over is requeued and resumes, so they need not be safe.
 _LOAD_S = 300
-_SAFETY = {Basis.EARLIER_RUN: 1.3, Basis.CALIBRATION: 1.5, Basis.DATASHEET: 2.5}
+_SAFETY = {Basis.EARLIER_RUN: 1.3, Basis.CALIBRATION: 1.5, Basis.DATASHEET: 2.5, Basis.STAGES: 2.0}
 # In simulation, placing the catalog's targets took 1.14 times as long as a perfect packing.
 _PACKING_LOSS = 1.15
 _QUARTER_HOUR_S = 900

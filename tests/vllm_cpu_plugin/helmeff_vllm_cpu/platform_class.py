@@ -1,3 +1,5 @@
+import sys
+
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
@@ -19,6 +21,7 @@ class TestCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config):
         from vllm.config import CompilationMode  # Importing it asks for the platform.
 
+        print(f"timing caveat: {cls.timing_caveat}", file=sys.stderr)  # For a sweep that serves it.
         # By default it would claim most of the machine's memory, once per rank.
         vllm_config.cache_config.kv_cache_memory_bytes = vllm_config.cache_config.kv_cache_memory_bytes or 128 << 20
         # Otherwise its warm-up calls kernels that nothing else needs.

@@ -1,0 +1,1 @@
+"""Sustained load: the client that keeps a schedule, its prompts, and its quick reading of replies."""

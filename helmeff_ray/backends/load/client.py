@@ -1,0 +1,190 @@
+"""Plays one client's share of a stage. Arrivals keep their schedule, whatever the server does."""
+
+import asyncio
+import gc
+import resource
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from helmeff_ray.backends.api.client import Exchange
+from helmeff_ray.backends.api.dialect import Request
+from helmeff_ray.backends.api.reading import read_exchange
+from helmeff_ray.backends.api.worker import ApiWorker
+from helmeff_ray.backends.load.prompts import WordPool
+from helmeff_ray.backends.load.reading import read_ends
+from helmeff_ray.sweep.cells import Cell
+from helmeff_ray.sweep.measurement import Measurement, Status
+from helmeff_ray.sweep.traffic import Stage
+
+CLIENT_IS_FULL = "not sent: the client has no more connections; raise `ulimit -n`, or load.clients"
+_SPARE_FILES, _MOST_FILES = 128, 2**17
+# A timer wakes up to a millisecond late. Where arrivals are further apart than this, the last one is spent awake.
+_TIMER_S, _LEAST_GAP_TO_STAY_AWAKE_S = 0.001, 0.005
+# A user whose request has failed waits this long, or a dead server would be asked without end.
+_PAUSE_AFTER_FAILURE_S = 0.1
+# Such a request was refused before any work.
+_UNBILLED_HTTP_STATUSES = range(300, 500)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One client's part of a stage."""
+
+    stage: Stage
+    most_requests: int
+    prefix_seed: int
+
+
+class Collected(NamedTuple):
+    # Load rows that have ended since the last call. `cost_usd` is null where it is not known.
+    rows: pa.Table | None
+    begun: int
+    finished: bool
+
+
+class _Sent(NamedTuple):
+    due: float
+    cell: Cell
+    request: Request
+    exchange: Exchange
+
+
+class Player:
+    """Build and use it inside a running event loop."""
+
+    def __init__(self, worker: ApiWorker, share: Share) -> None:
+        self._worker, self._share, self._stage = worker, share, share.stage
+        longest = worker.prompts.own_tokens(int(self._stage.traffic.prompt_tokens.max(initial=1)))
+        self._pool = WordPool(share.prefix_seed, longest, asks_for_length=not worker.forces_length)
+        self._most_in_flight = _raised_file_limit() - _SPARE_FILES
+        self._rows: list[dict[str, Any]] = []
+        self._unread: list[_Sent] = []
+        self._in_flight: set[asyncio.Task[Any]] = set()
+        self._begun = 0
+        # Or collections would walk every object of the libraries, while a request is due.
+        gc.collect()
+        gc.freeze()
+
+    def start(self, at: float) -> None:
+        """`at` is in seconds since 1970, and the same for all clients of the node."""
+        self._start = time.perf_counter() + at - time.time()
+        self._task = asyncio.create_task(self._play())
+
+    def collect(self) -> Collected:
+        if finished := self._task.done():
+            if not self._task.cancelled():
+                self._task.result()
+            self._rows += [self._row(sent, self._read_whole(sent)) for sent in self._unread]
+            self._unread = []
+        rows, self._rows = self._rows, []
+        return Collected(pa.Table.from_pylist(rows) if rows else None, self._begun, finished)
+
+    def stop(self) -> None:
+        """No more is begun. What is in flight is waited for."""
+        self._share = Share(self._stage, self._begun, self._share.prefix_seed)
+
+    async def _play(self) -> None:
+        if self._stage.concurrency:
+            await self._until(0.0)
+            cells = self._cells()
+            await asyncio.gather(*(self._user(cells) for _ in range(self._stage.concurrency)))
+        else:
+            await self._arrivals()
+        while self._in_flight:
+            await asyncio.wait(self._in_flight)
+
+    def _cells(self) -> Iterator[Cell]:
+        traffic = self._stage.traffic
+        while self._begun < self._share.most_requests:
+            index = self._begun % len(traffic)
+            self._begun += 1
+            yield Cell(int(traffic.prompt_tokens[index]), int(traffic.output_tokens[index]))
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._start
+
+    async def _until(self, due: float) -> None:
+        awake_s = _TIMER_S if due - self._now() > _LEAST_GAP_TO_STAY_AWAKE_S else 0.0
+        while (wait_s := due - self._now()) > 0:
+            await asyncio.sleep(max(0.0, wait_s - awake_s))
+
+    async def _arrivals(self) -> None:
+        arrivals, cells = self._stage.traffic.arrival_s, self._cells()
+        assert arrivals is not None
+        for due in map(float, arrivals):
+            if self._begun >= self._share.most_requests:
+                return
+            await self._until(due)
+            if (cell := next(cells, None)) is None:
+                return
+            task = asyncio.create_task(self._request(due, cell))
+            self._in_flight.add(task)
+            task.add_done_callback(self._in_flight.discard)
+            await asyncio.sleep(0)  # A client that is behind must still read its streams.
+
+    async def _user(self, cells: Iterator[Cell]) -> None:
+        due = 0.0
+        while due < self._stage.seconds and (cell := next(cells, None)):
+            ended, is_ok = await self._request(due, cell)
+            due = ended if is_ok else ended + _PAUSE_AFTER_FAILURE_S
+            await self._until(due)
+
+    async def _request(self, due: float, cell: Cell) -> tuple[float, bool]:
+        """When it ended, and whether it may have succeeded."""
+        text = self._pool.prompt(self._worker.prompts.own_tokens(cell.prompt_tokens), self._stage.shared_prefix)
+        request = self._worker.request(text, cell)
+        if len(self._in_flight) > self._most_in_flight:
+            unsent = _Sent(due, cell, request, Exchange(sent=time.perf_counter(), ended=time.perf_counter()))
+            self._rows.append(self._row(unsent, Measurement(Status.ERROR, CLIENT_IS_FULL, cost_usd=0.0)))
+            return self._now(), False
+        sent = _Sent(due, cell, request, await self._worker.post(request, cell))
+        if self._stage.keeps_token_times:
+            self._unread.append(sent)
+            return sent.exchange.ended - self._start, sent.exchange.http_status == 200
+        measured = read_ends(sent.exchange, request, self._worker.dialect)
+        self._rows.append(self._row(sent, measured))
+        return sent.exchange.ended - self._start, measured.ok
+
+    def _read_whole(self, sent: _Sent) -> Measurement:
+        return read_exchange(sent.exchange, sent.request, self._worker.dialect).measured
+
+    def _row(self, sent: _Sent, measured: Measurement) -> dict[str, Any]:
+        assert sent.exchange.sent is not None
+        sent_s = sent.exchange.sent - self._start
+        late_s, ok = sent_s - sent.due, measured.ok
+        keeps_times = ok and self._stage.keeps_token_times and measured.chunk_times_s
+        return {
+            "arrival_s": sent.due,
+            "sent_s": sent_s,
+            "prompt_tokens": measured.prompt_tokens if ok else sent.cell.prompt_tokens,
+            "output_tokens": measured.output_tokens if ok else sent.cell.output_tokens,
+            "first_token_s": None if measured.first_token_s is None else late_s + measured.first_token_s,
+            "runtime_s": late_s + (measured.runtime_s or sent.exchange.ended - sent.exchange.sent),
+            "status": measured.status.value,
+            "error": self._worker.safe_words(measured.error) if measured.error else None,
+            "cached_tokens": measured.cached_tokens,
+            "cost_usd": self._cost(measured),
+            "token_times_s": [late_s + at for at in measured.chunk_times_s or ()] if keeps_times else None,
+        }
+
+    def _cost(self, measured: Measurement) -> float | None:
+        endpoint = self._worker.endpoint
+        if endpoint.price is None:
+            return None
+        if measured.prompt_tokens:
+            return endpoint.usd(measured.prompt_tokens, measured.output_tokens or 0, measured.cache_write_tokens or 0)
+        return 0.0 if measured.http_status in _UNBILLED_HTTP_STATUSES else measured.cost_usd
+
+
+def _raised_file_limit() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    except (ValueError, OSError):
+        return soft
+    return max(soft, wanted)

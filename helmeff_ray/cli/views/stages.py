@@ -1,0 +1,57 @@
+"""The table of measured stages."""
+
+import pyarrow as pa
+
+from helmeff_ray import units
+from helmeff_ray.cli.output import Row, View, metadata
+
+
+def _percentile(row: Row, name: str) -> str:
+    value, low, high = (row.get(f"{name}{end}_s") for end in ("", "_low", "_high"))
+    if value is None:
+        return "failed" if row.get("failed") else ""
+    if low is None:
+        return units.duration(value)
+    return f"{units.duration(value)} ({units.duration(low)} – {units.duration(high) or '?'})"
+
+
+def _verdict(row: Row) -> str:
+    flags = {"OVERLOADED": "overloaded", "client-limited": "client_limited", "cut short": "cut_short"}
+    return ", ".join(word for word, column in flags.items() if row.get(column))
+
+
+def stages(table: pa.Table) -> View:
+    rows = [row for row in table.to_pylist() if row.get("stage")]
+    names = [{"target": row["target"], "stage": row["stage"]} for row in rows]
+    throughput = [
+        name
+        | {
+            "offered/s": units.figure(row["rate"]),
+            "requests": f"{row['requests']:,.0f}" if row.get("requests") else "",
+            "failed": f"{row['failed']:,}" if row.get("failed") else "",
+            "served/s": units.figure(row.get("requests_per_s")),
+            "tokens/s": units.figure(row.get("output_tokens_per_s")),
+            "cached": units.percent(row.get("cached_share") or None),
+            "inside limits": units.percent(row.get("share_within_limits")),
+            "cost": units.dollars(row.get("cost_usd")),
+            "verdict": _verdict(row),
+        }
+        for name, row in zip(names, rows, strict=True)
+    ]
+    waits = {"first token": "first_token", "per token": "token"}
+    if not any(row.get("first_token_p50_s") for row in rows):
+        waits = {"runtime": "runtime"}
+    latency = [
+        name
+        | {f"{heading} p{p}": _percentile(row, f"{wait}_p{p}") for heading, wait in waits.items() for p in (50, 95)}
+        | {f"mean {heading}": units.duration(row.get(f"{wait}_mean_s")) for heading, wait in waits.items()}
+        for name, row in zip(names, rows, strict=True)
+    ]
+    notes = [
+        "Times count from when a request was due, with 95% intervals. A failed request lies above every percentile.",
+        "Throughput is over the whole stage, until its last reply.",
+    ]
+    limits = {"first token": metadata(table, "first_token_s"), "per token": metadata(table, "token_s")}
+    if stated := [f"{units.duration(float(limit))} {name}" for name, limit in limits.items() if limit]:
+        notes.append(f"The limits are {' and '.join(stated)}.")
+    return View(throughput, below=[View(latency, above=[""]), "", *notes] if rows else [])

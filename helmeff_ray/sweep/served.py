@@ -1,0 +1,63 @@
+"""A target whose server the sweep starts itself, and measures over HTTP."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from helmeff_ray.config.schema import Config, Model
+from helmeff_ray.errors import InputError
+from helmeff_ray.registry import dialects, engines, servers
+from helmeff_ray.specs import ServerSpec
+from helmeff_ray.sweep.endpoint import Endpoint, endpoint_of
+
+OWN_COMMAND = "command"
+_DEFAULT_SERVER, _DEFAULT_DIALECT = "vllm", "openai-completions"
+_NOT_STARTED = "http://127.0.0.1/v1"
+
+
+@dataclass(frozen=True)
+class Served:
+    server: str
+    # Empty for a preset.
+    command: tuple[str, ...]
+    dialect: str
+    # Its URL is known once it runs.
+    endpoint: Endpoint
+    model_name: str
+    # These two are set for each start.
+    key: str = field(default="", repr=False)
+    listens_to_cluster: bool = False
+
+    @property
+    def spec(self) -> ServerSpec:
+        return servers()[self.server]
+
+
+def as_served(name: str, model: Model, config: Config) -> tuple[Model, Served | None]:
+    """The entry with its server for a backend. A sweep that needs HTTP serves any model that is no endpoint."""
+    own_dialects = [backend for backend in model.backend if backend in dialects()]
+    serve = model.serve
+    if serve is None and config.needs_servers and not own_dialects:
+        serve = _DEFAULT_SERVER
+    if not serve:
+        if config.needs_servers and not own_dialects:
+            raise InputError(f"This sweep measures over HTTP, so model.{name} needs `serve` or a `url`.")
+        return model, None
+    if model.url:
+        raise InputError(f"model.{name} has a url and `serve`. Keep the one for a running server, or the other.")
+    if len(model.backend) > 1 or not (own_dialects or set(model.backend) <= {"transformers", _DEFAULT_SERVER}):
+        kind = "engine" if set(model.backend) <= set(engines()) else "backend"
+        raise InputError(
+            f"model.{name}: the {kind} {', '.join(model.backend)} cannot be served. Leave `backend` out, and choose "
+            f"with model.{name}.serve. For several servers, make each a variant."
+        )
+    command = serve if isinstance(serve, tuple) else ()
+    server = OWN_COMMAND if command else str(serve)
+    dialect = own_dialects[0] if own_dialects else _DEFAULT_DIALECT
+    endpoint = endpoint_of(model.model_copy(update={"url": _NOT_STARTED}), dialects()[dialect])
+    # It has a key of its own, and costs its GPUs and not its tokens.
+    endpoint = replace(endpoint, key_variables=(), key_required=False, optional=False, price=None)
+    changes: dict[str, object] = {"backend": (server,)}
+    if model.id and model.id.lower().endswith(".gguf"):
+        changes["id"] = str(Path(model.id).expanduser().absolute())  # Workers start elsewhere.
+    model_name = str(changes.get("id") or model.id or name) if command else name
+    return model.model_copy(update=changes), Served(server, command, dialect, endpoint, model_name)

@@ -1,0 +1,80 @@
+"""A load test's keys become its stages."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from helmeff_ray.config.load_test import MAX_RATE, MAX_REQUESTS_A_STAGE, MAX_SECONDS, LoadTest
+from helmeff_ray.errors import InputError
+from helmeff_ray.sweep.cells import Cell
+from helmeff_ray.sweep.traffic import Stage, Traffic
+
+DEFAULT_SECONDS = 60
+# Users go round a list of this many requests.
+_USERS_REQUESTS = 20_000
+
+
+def traffic_of_grid(cells: Sequence[Cell]) -> Traffic:
+    return Traffic(np.array([cell.prompt_tokens for cell in cells]), np.array([cell.output_tokens for cell in cells]))
+
+
+def stages_of(load: LoadTest, source: Traffic, seed: int) -> Iterator[Stage]:
+    """One at a time, since each may be large. Every target gets the same requests."""
+    source = Traffic(source.prompt_tokens, np.maximum(source.output_tokens, 1), source.arrival_s, source.counts)
+    seconds, share = load.seconds or DEFAULT_SECONDS, load.shared_prefix
+    suffix = f"-prefix{share:g}" if share else ""
+    for rate in load.rate or ():
+        name = f"{load.arrivals}-{rate:g}{suffix}"
+        _require_bounded(name, rate * seconds)
+        traffic = source.at_rate(rate, seconds, _chance(seed, name), constant=load.arrivals == "constant")
+        yield Stage(name, load.arrivals, traffic, seconds, rate=rate, shared_prefix=share)
+    for users in load.concurrency or ():
+        name = f"users-{users}{suffix}"
+        traffic = source.drawn(_USERS_REQUESTS, _chance(seed, name))
+        yield Stage(name, "users", traffic, seconds, concurrency=users, shared_prefix=share)
+    for speed in load.speed or (1,) if load.plays_trace else ():
+        yield _trace_stage(f"trace-{speed:g}x{suffix}", load, source, speed)
+
+
+def _chance(seed: int, name: str) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])
+
+
+def _trace_stage(name: str, load: LoadTest, source: Traffic, speed: float) -> Stage:
+    if source.arrival_s is None:
+        raise InputError(
+            f"{load.workload} has no arrival times. Give load.rate or load.concurrency, or name its column: "
+            "load.columns.arrival_s=HEADING."
+        )
+    arrivals = source.arrival_s / speed
+    seconds = min(load.seconds or np.inf, float(arrivals[-1]))
+    if seconds > MAX_SECONDS:
+        raise InputError(
+            f"At load.speed={speed:g}, {load.workload} lasts {seconds / 3600:,.1f} h, and the limit is "
+            f"{MAX_SECONDS // 3600} h. Set load.seconds, or raise load.speed."
+        )
+    count = int(np.searchsorted(arrivals, seconds, side="right"))
+    _require_bounded(name, count)
+    if count > MAX_RATE * max(seconds, 1):
+        raise InputError(f"The stage {name} has more than {MAX_RATE:,} requests a second. Lower load.speed.")
+    traffic = Traffic(source.prompt_tokens[:count], source.output_tokens[:count], arrivals[:count])
+    rate = count / seconds if seconds else None
+    return Stage(name, "trace", traffic, seconds, rate=rate, shared_prefix=load.shared_prefix)
+
+
+def _require_bounded(name: str, requests: float) -> None:
+    if requests > MAX_REQUESTS_A_STAGE:
+        raise InputError(
+            f"The stage {name} has {requests:,.0f} requests, and the limit is {MAX_REQUESTS_A_STAGE:,}. "
+            "Lower load.seconds."
+        )
+
+
+def identity_of(stage: Stage) -> str:
+    """Equal for two stages only if they ask the same."""
+    traffic, checksum = stage.traffic, zlib.crc32(f"{stage.seconds:g}".encode())
+    for column in (traffic.prompt_tokens, traffic.output_tokens, traffic.arrival_s):
+        if column is not None:
+            checksum = zlib.crc32(np.round(column.astype(float), 6).tobytes(), checksum)
+    return f"{checksum:08x}"

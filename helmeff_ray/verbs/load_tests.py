@@ -1,0 +1,137 @@
+"""`+sweep=load` and `+sweep=serving`: their checks, their most, and their closing tables."""
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from helmeff_ray.config.load_test import MAX_REQUESTS_A_STAGE
+from helmeff_ray.config.schema import Config
+from helmeff_ray.errors import InputError
+from helmeff_ray.interop.traffic import read_traffic
+from helmeff_ray.runner.driver import JobFactory
+from helmeff_ray.runner.load_clients import WARM_UP_PROMPTS
+from helmeff_ray.runner.load_job import LoadJob
+from helmeff_ray.sampling.forecast import Forecast
+from helmeff_ray.serving import probe
+from helmeff_ray.serving.outcome import probe_row
+from helmeff_ray.serving.stage_summary import Limits
+from helmeff_ray.store.manifest import Manifest
+from helmeff_ray.sweep.cells import Cell, grid_cells
+from helmeff_ray.sweep.stages import identity_of, stages_of, traffic_of_grid
+from helmeff_ray.sweep.target import Target
+from helmeff_ray.sweep.traffic import Stage, Traffic
+from helmeff_ray.verbs.stages import stage_rows, stage_table
+from helmeff_ray.verbs.tables import table_of, warn_once
+
+_USUAL_PROBE_S = 60
+
+
+def prepare(config: Config, targets: Sequence[Target]) -> JobFactory:
+    for target in targets:
+        _require_loadable(target, config)
+    source, notes = _source(config)
+    warn_once(notes)
+    for stage in _stages(config):
+        warn_once((target.name, _past_the_context(target, stage)) for target in targets)
+    return functools.partial(LoadJob, source)
+
+
+def _require_loadable(target: Target, config: Config) -> None:
+    endpoint, budget = target.endpoint, config.budget
+    if endpoint and endpoint.is_paid and not target.skip_reason and not (budget.usd or budget.requests):
+        raise InputError(f"{target.name}: load on a paid provider needs a limit. Set budget.usd or budget.requests.")
+    if endpoint and endpoint.requests_per_minute:
+        raise InputError(
+            f"{target.name}: requests_per_minute would hold arrivals back from their schedule. "
+            "Leave it out, and stay under it with load.rate."
+        )
+
+
+def _source(config: Config) -> tuple[Traffic | None, list[tuple[str, str]]]:
+    load = config.load
+    assert load is not None
+    if load.probe:
+        return None, []
+    if load.workload is None:
+        cells = grid_cells(config.grid)
+        if not all(cell.is_one_sequence_alone for cell in cells):
+            raise InputError("A stage takes only lengths from the grid. For several at once, use load.concurrency.")
+        return traffic_of_grid(cells), []
+    path = Path(load.workload).expanduser().absolute()
+    changed = path.stat().st_mtime_ns if path.exists() else None
+    traffic, notes = _read_once(path, changed, tuple(load.columns.items()))
+    return traffic, [(path.name, note) for note in notes]
+
+
+@functools.lru_cache(maxsize=1)
+def _read_once(path: Path, changed: int | None, columns: tuple[tuple[str, str], ...]) -> tuple[Traffic, list[str]]:
+    try:
+        return read_traffic(path, dict(columns))
+    except InputError as error:
+        raise InputError(str(error).replace("--column ", "load.columns.")) from error
+
+
+def _stages(config: Config) -> list[Stage]:
+    source, _ = _source(config)
+    return list(stages_of(config.load, source, config.seed)) if config.load and source else []
+
+
+def _past_the_context(target: Target, stage: Stage) -> str | None:
+    lengths = stage.traffic.prompt_tokens + stage.traffic.output_tokens
+    too_long = lengths > (target.context_tokens or math.inf)
+    if too_long.all():
+        raise InputError(f"{target.name}: every request is longer than its context of {target.context_tokens} tokens.")
+    if too_long.any():
+        return f"some requests are longer than its context of {target.context_tokens} tokens, and will count as failed"
+    return None
+
+
+def forecast(target: Target, config: Config) -> Forecast:
+    """Users send as fast as they are answered, so only a budget, or the limit of a stage, bounds them."""
+    if target.skip_reason or target.error:
+        return Forecast(0, 0)
+    endpoint, stages = target.endpoint, _stages(config)
+    price = endpoint if endpoint and endpoint.price else None
+    requests, usd = 0, 0.0
+    if not stages:
+        each = math.ceil(probe.MOST_TOKENS / probe.MOST_REQUESTS)
+        requests, usd = probe.MOST_REQUESTS, probe.MOST_REQUESTS * price.most_usd(Cell(each, each)) if price else 0.0
+    for stage in stages:
+        count = int(min(MAX_REQUESTS_A_STAGE, config.budget.requests or math.inf)) if stage.concurrency else 0
+        requests += count or len(stage.traffic)
+        if price:
+            each_usd = price.most_usd_of(stage.traffic.prompt_tokens, stage.traffic.output_tokens)
+            usd += float(count * each_usd.max() if count else each_usd.sum())
+    usd += sum(price.most_usd(Cell(length, length)) for length in WARM_UP_PROMPTS) if price else 0.0
+    return Forecast(
+        int(min(requests, config.budget.requests or math.inf)),
+        len(WARM_UP_PROMPTS),
+        min(usd, config.budget.usd or math.inf) if price else None,
+        seconds=sum(stage.seconds for stage in stages) or _USUAL_PROBE_S,
+    )
+
+
+def outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config) -> pa.Table:
+    """The stages that this sweep asks for, and not others that the folder may hold."""
+    assert config.load is not None
+    limits = Limits(config.load.first_token_s, config.load.token_s)
+    asked = {(stage.name, identity_of(stage)) for stage in _stages(config)}
+    rows = []
+    for name in names:
+        record = manifest.targets[name]
+        own = [stage for stage, stored in record.stages.items() if (stage.partition("#")[0], stored.asked) in asked]
+        rows += stage_rows(run_dir, name, record, own, limits) or [{"target": name}]
+    return stage_table(rows, limits)
+
+
+def probe_outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config) -> pa.Table:
+    rows = []
+    for name in names:
+        record = manifest.targets[name]
+        row, notes = probe_row(run_dir, name, record) if record.stages else ({"target": name}, [])
+        warn_once((name, note) for note in notes)
+        rows.append(row)
+    return table_of(rows)

@@ -1,0 +1,87 @@
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from helmeff_ray.errors import InputError, suggest
+from helmeff_ray.serving.stage_checks import lateness_s
+from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.store.manifest import StageRecord, TargetRecord, read_manifest
+from helmeff_ray.store.stages import read_stage
+from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
+
+_CLIENT_LIMITED = "the client could not keep its schedule, so these times are partly its own; see load.clients"
+_OVERLOADED = "overloaded, so its times depend on how long it ran"
+# A percentile is an extreme value in disguise unless some requests lie beyond it.
+_LEAST_REQUESTS = 20
+
+
+def stages(
+    run_dir: PathLike, *, target: str | None = None, first_token_s: float | None = None, token_s: float | None = None
+) -> pa.Table:
+    """What each measured or imported stage of load showed. The limits are by default those that the run had."""
+    folder = Path(run_dir).expanduser()
+    manifest = read_manifest(folder)
+    if not all(limit is None or (math.isfinite(limit) and limit > 0) for limit in (first_token_s, token_s)):
+        raise InputError("--first-token-s and --token-s take seconds above 0.")
+    own = manifest.config.get("load") or {}
+    limits = Limits(first_token_s or own.get("first_token_s"), token_s or own.get("token_s"))
+    records = {name: one for name, one in manifest.targets.items() if target in (None, name, one.settings["model"])}
+    if target and not records:
+        raise InputError(f"{run_dir} has no target {target}. {suggest(target, manifest.targets)}")
+    rows = []
+    for name, record in records.items():
+        shown = [stage for stage, stored in record.stages.items() if stored.purpose != "probe"]
+        rows += stage_rows(folder, name, record, shown, limits)
+        warn_once([(name, record.caveat)])
+    if not rows:
+        raise InputError(f"{run_dir} has no stage of load. +sweep=load measures some, and `import` reads other tools'.")
+    return stage_table(rows, limits)
+
+
+def stage_table(rows: Iterable[dict[str, Any]], limits: Limits) -> pa.Table:
+    return table_of(rows, **{name: str(limit) for name, limit in limits._asdict().items() if limit})
+
+
+def stage_rows(
+    run_dir: Path, target: str, record: TargetRecord, names: Sequence[str], limits: Limits
+) -> list[dict[str, Any]]:
+    rows, notes = [], list[tuple[str, str]]()
+    for name in names:
+        stage = record.stages[name]
+        row = {"target": target, "stage": name} | stage.model_dump(
+            include={"arrivals", "rate", "concurrency", "seconds"}
+        )
+        row |= _figures(read_stage(run_dir, stage), stage, limits) if stage.file else dict(stage.summary)
+        row |= stage.model_dump(include={"shared_prefix", "client_limited", "clients", "cut_short"})
+        rows.append(row | {"caveat": record.caveat})
+        notes += [(f"{target} {name}", note) for note in _notes(stage, row)]
+    warn_once(notes)
+    return rows
+
+
+def _figures(rows: pa.Table, stage: StageRecord, limits: Limits) -> dict[str, Any]:
+    figures = summarize(Requests.of(rows), limits, stage.is_open_loop)
+    sent = rows.filter(pc.is_valid(rows["sent_s"]))
+    cached, prompt = (pc.sum(rows[name]).as_py() for name in ("cached_tokens", "prompt_tokens"))
+    return figures | {
+        "late_p99_s": float(np.percentile(lateness_s(sent), 99)) if len(sent) else None,
+        "cached_share": cached / prompt if cached is not None and prompt else None,
+        "cost_usd": pc.sum(rows["cost_usd"]).as_py(),
+    }
+
+
+def _notes(stage: StageRecord, row: dict[str, Any]) -> Iterator[str]:
+    yield from stage.warnings
+    if stage.client_limited:
+        yield _CLIENT_LIMITED
+    if row.get("overloaded") and stage.is_open_loop:
+        yield _OVERLOADED
+    if stage.cut_short:
+        yield f"its budget ended it after {stage.requests:,} requests"
+    elif 0 < stage.requests < _LEAST_REQUESTS:
+        yield f"it has under {_LEAST_REQUESTS} requests, so its percentiles say little"
