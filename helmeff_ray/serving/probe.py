@@ -14,24 +14,28 @@ from helmeff_ray.sweep.traffic import Purpose, Stage, Traffic
 
 WARM_UP, _PACE, _ALONE, _FEW, _MANY = "probe-warmup", "probe-pace", "probe-alone", "probe-few", "probe-many"
 _MEDIUM, _LONG, _MIXED, _STEADY, _CHECK = "probe-medium", "probe-long", "probe-mixed", "probe-steady", "check"
+_FULL = "probe-full"
 
 # Where the server does not say. Nearly every served model takes this much.
 _USUAL_CONTEXT = 4096
 # Left free for a chat template, and for a prompt that comes out longer than was asked.
 _CONTEXT_SHARE = 0.85
 _LONGEST_PROMPT, _SHORT_PROMPT, _MEDIUM_PROMPT, _LONG_PROMPT = 8000, 32, 768, 4096
-_LONGEST_OUTPUT, _SHORTEST_OUTPUT = 256, 6
+_LONGEST_OUTPUT, _SHORTEST_OUTPUT = 320, 6
 # Above the 256 sequences that is vLLM's default on most cards, and below the usual limit of 1,024 open files.
 _USUAL_CROWD, _LARGEST_CROWD, _SMALL_CROWD = 320, 640, 24
 # How far a burst goes past a stated limit, to see that it is one.
 _PAST_A_LIMIT = 1.25
-_MOST_IN_A_STAGE = {_MEDIUM: 128, _LONG: 200, _STEADY: 400, _CHECK: 400}
+_MOST_IN_A_STAGE = {_MEDIUM: 128, _LONG: 100, _FULL: 250, _STEADY: 400, _CHECK: 400}
 # Seconds that each stage aims at. A server whose step is slower than `_BRISK_STEP_S` gets up to twice as long.
-_SECONDS = {_ALONE: 3.0, _FEW: 1.5, _MANY: 4.0, _MEDIUM: 2.5, _LONG: 10.0, _MIXED: 4.0, _STEADY: 6.0, _CHECK: 6.0}
+_SECONDS = {_ALONE: 3.0, _FEW: 1.5, _MANY: 4.0, _MEDIUM: 2.5, _LONG: 4.0, _MIXED: 4.0, _STEADY: 6.0, _CHECK: 6.0}
+_SECONDS[_FULL] = 17.0
 _BRISK_STEP_S, _MOST_STRETCH = 0.04, 2.0
 # Of the rate that would saturate the server; and mean prompt and output. The check has a mix of its own.
 _STEADY_LOADS = {_STEADY: (0.6, 900, 48), _CHECK: (0.5, 500, 64)}
 _LEAST_STEADY = 16
+# A burst that read prompts at less than this share of the best speed was held up by a limit.
+_UNHINDERED_SHARE = 0.7
 _LADDER_RATIO, _MOST_RUNGS = 1.6, 14
 
 MOST_REQUESTS = 8 + 4 * _MOST_RUNGS + 2 * _SMALL_CROWD + _LARGEST_CROWD + sum(_MOST_IN_A_STAGE.values())
@@ -41,7 +45,7 @@ MOST_TOKENS = (
     + 4 * _MOST_RUNGS * _LONGEST_PROMPT
     + 2 * _SMALL_CROWD * _MEDIUM_PROMPT
     + _MOST_IN_A_STAGE[_MEDIUM] * _MEDIUM_PROMPT
-    + _MOST_IN_A_STAGE[_LONG] * _LONG_PROMPT
+    + (_MOST_IN_A_STAGE[_LONG] + _MOST_IN_A_STAGE[_FULL]) * _LONG_PROMPT
     + sum(_MOST_IN_A_STAGE[name] * 2 * prompt for name, (_, prompt, _) in _STEADY_LOADS.items())
 )
 
@@ -50,15 +54,17 @@ def next_stage(
     record: TargetRecord, rows_of: Callable[[str], pa.Table], context_tokens: int | None, seed: int
 ) -> Stage | None:
     """None once the check is played, or when the server answered nothing in a stage that the rest is sized by."""
-    name = next((name for name in _BUILDERS if name not in record.stages), None)
-    if name is None:
-        return None
-    seen = {done: Requests.of(rows_of(done)) for done in _BUILDERS if done in record.stages}
+    rows = {done: rows_of(done) for done in _BUILDERS if done in record.stages}
+    seen = {done: Requests.of(table) for done, table in rows.items()}
     if any(not seen[done].ok.any() for done in (_PACE, _ALONE, _FEW) if done in seen):
         return None
     room = min(context_tokens or _USUAL_CONTEXT, record.limits.kv_cache_tokens or math.inf)
-    chance = np.random.default_rng([seed, list(_BUILDERS).index(name)])
-    return _BUILDERS[name](_Known(name, seen, record.limits, int(room * _CONTEXT_SHARE), chance))
+    for index, (name, build) in enumerate(_BUILDERS.items()):
+        chance = np.random.default_rng([seed, index])
+        known = _Known(name, rows, seen, record.limits, int(room * _CONTEXT_SHARE), chance)
+        if name not in seen and (stage := build(known)):
+            return stage
+    return None
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,7 @@ class _Known:
     """What is known when the stage `name` is sized."""
 
     name: str
+    rows: dict[str, pa.Table]
     seen: dict[str, Requests]
     limits: ServerLimits
     # The most tokens of one request.
@@ -178,16 +185,36 @@ def _medium(known: _Known) -> Stage:
 
 
 def _long(known: _Known) -> Stage:
-    """The cost of context, and the KV cache's size if it can be filled in time."""
-    stated = known.limits.kv_cache_tokens
-    seconds = known.seconds / 2 if stated else known.seconds
-    longest = known.output(known.seconds / 8, most=160)
-    prompt = known.prompt(_LONG_PROMPT, longest, seconds / 8)
-    count = _affordable(known, seconds, prompt, longest)
-    if stated:
+    """The cost of context."""
+    longest = known.output(known.seconds / 4, most=96)
+    prompt = known.prompt(_LONG_PROMPT, longest, known.seconds / 6)
+    count = _affordable(known, known.seconds, prompt, longest)
+    if stated := known.limits.kv_cache_tokens:
         count = min(count, math.ceil(_PAST_A_LIMIT * stated / prompt))
-    # The first must still be running when the last is let in.
     return known.burst(count, prompt, max(longest * 2 // 3, 2), longest)
+
+
+def _full(known: _Known) -> Stage | None:
+    """Fills the KV cache, if its size is neither stated nor seen yet, and if that can be done in time."""
+    burst = known.seen[_LONG]
+    if known.limits.kv_cache_tokens or not burst.ok.all():
+        return None
+    waits = _waits(burst)
+    if burst.prompt_tokens.sum() / waits.max() < _UNHINDERED_SHARE * known.prompt_tokens_per_s:
+        return None
+    # The first must still be running when the last is let in. Its stream tells how many steps a prompt takes.
+    first = known.rows[_LONG].sort_by("first_token_s").slice(0, 1).to_pylist()[0]
+    chunks = np.array(first["token_times_s"] or [])
+    until_s = min(first["runtime_s"], waits.max())
+    steps_each = (chunks <= until_s).sum() / max((waits <= until_s).sum() - 1, 1)
+    prompt = int(burst.prompt_tokens.min())
+    most_output = min(_LONGEST_OUTPUT, known.room - prompt)
+    affordable = _SECONDS[_FULL] / (waits.max() / len(waits) + 2 * steps_each * known.step_s)
+    count = int(min(affordable, _MOST_IN_A_STAGE[_FULL]))
+    if not len(chunks) or count < 1.5 * len(waits) or most_output < _SHORTEST_OUTPUT:
+        return None
+    longest = int(np.clip(1.3 * count * steps_each, _SHORTEST_OUTPUT, most_output))
+    return known.burst(count, min(prompt, _LONG_PROMPT), longest * 5 // 6, longest)
 
 
 def _affordable(known: _Known, seconds: float, prompt: int, output: int) -> int:
@@ -237,7 +264,7 @@ def _steady(known: _Known) -> Stage:
     return replace(stage, arrivals="poisson", rate=count / seconds, seconds=seconds, purpose=purpose)
 
 
-_BUILDERS: dict[str, Callable[[_Known], Stage]] = {
+_BUILDERS: dict[str, Callable[[_Known], Stage | None]] = {
     WARM_UP: _warm_up,
     _PACE: _pace,
     _ALONE: _alone,
@@ -245,6 +272,7 @@ _BUILDERS: dict[str, Callable[[_Known], Stage]] = {
     _MANY: _many,
     _MEDIUM: _medium,
     _LONG: _long,
+    _FULL: _full,
     _MIXED: _mixed,
     _STEADY: _steady,
     _CHECK: _steady,

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from helmeff_ray.serving.calibration.constants import first_guess, improve, with_floors
+from helmeff_ray.serving.calibration.constants import first_guess, improve, settle, with_floors
 from helmeff_ray.serving.calibration.evidence import Evidence, Unusable
-from helmeff_ray.serving.calibration.limits import Source, find_limits, widest_seen
+from helmeff_ray.serving.calibration.limits import Source, confirm_limits, find_limits, widest_seen
 from helmeff_ray.serving.calibration.rows import StageRows
 from helmeff_ray.serving.calibration.summaries import StageSummary
 from helmeff_ray.serving.server import Server
@@ -155,12 +155,17 @@ def _fit(stages: Sequence[Evidence], stated: ServerLimits) -> tuple[Server, dict
     guess = first_guess(stages, widest_seen(stages, stated))
     server, _ = improve(stages, guess.server, guess, rounds=2)
     server, sources = find_limits(stages, server, stated)
-    tries = [improve(stages, start, guess, rounds=4) for start in (server, with_floors(server))]
-    server, _ = min(tries, key=lambda tried: tried[1])
+    server, loss = improve(stages, server, guess, rounds=5)
+    # Summaries cannot tell the host's time from the device's: floors that were fitted on them predicted worse.
+    if any(isinstance(stage, StageRows) for stage in stages):
+        floored, floored_loss = improve(stages, with_floors(server), guess, rounds=6)
+        server = floored if floored_loss < loss else server
     bounds = server.bounds
     server, sources = find_limits(stages, server, stated)
-    server, _ = improve(stages, server, guess, rounds=2 if server.bounds == bounds else 5)
-    return server, sources
+    if server.bounds != bounds:
+        server, _ = improve(stages, server, guess, rounds=4)
+    server, sources = confirm_limits(stages, server, sources, guess)
+    return settle(stages, server, guess), sources
 
 
 def _median_error(errors: list[dict[str, float]]) -> float | None:

@@ -18,7 +18,10 @@ _NUDGE = 0.06
 # In scales: how far a constant goes from its first guess for the price of one usual miss, and in one round.
 _PRIOR_WIDTH, _MOST_MOVE = 1.0, 1.5
 _LEAST_GAIN = 0.005
+# Settling takes so many rounds, or as many as play this many requests each; and climbs to this multiple of the loss.
+_MOST_SETTLING_ROUNDS, _SETTLING_REQUESTS, _DENT = 10, 15_000, 1.15
 _STEP_COUNT = len(StepTime._fields)
+_FLOORS = [StepTime._fields.index(name) for name in ("small_floor_s", "large_floor_s")]
 # Attention costs as much as the rest of a prefill at roughly this length, in dense models of a few billion weights.
 _ATTENTION_PARITY_TOKENS = 30_000
 _USUAL_FREE_TOKENS = 100
@@ -52,7 +55,16 @@ def first_guess(stages: Sequence[Evidence], bounds: Bounds) -> Guess:
     step = StepTime(base_s, sequence_s, context_token_s, prompt_token_s, pair_s, free_tokens / 2, 0.5, lookahead=0.5)
     floor_s = base_s + GRAPH_TOKENS * prompt_token_s
     step_scales = StepTime(
-        base_s, most[1] / 3, most[2] / 3, prompt_token_s, 2 * pair_s, 2 * free_tokens, 1, floor_s, 2 * floor_s, 2
+        base_s=base_s,
+        sequence_s=most[1] / 3,
+        context_token_s=most[2] / 3,
+        prompt_token_s=max(prompt_token_s, most_prompt_token_s / 3),
+        attention_pair_s=2 * pair_s,
+        free_tokens=2 * free_tokens,
+        crowding=1,
+        small_floor_s=floor_s,
+        large_floor_s=2 * floor_s,
+        lookahead=2,
     )
     delay_scales = Delay(2 * base_s, prompt_token_s / 5, most[1], base_s)
     return Guess(Server(step, Delay(base_s / 2), bounds), np.array([*step_scales, *delay_scales]))
@@ -75,45 +87,83 @@ def misses_of(stages: Sequence[Evidence], server: Server, served: Sequence[Serve
 
 def improve(stages: Sequence[Evidence], start: Server, guess: Guess, rounds: int) -> tuple[Server, float]:
     """Gauss-Newton with a line search. Gives the server and its loss."""
-
-    def server_at(point: Floats) -> Server:
-        values = (point * guess.scales).tolist()
-        return Server(StepTime(*values[:_STEP_COUNT]), Delay(*values[_STEP_COUNT:]), start.bounds)
-
-    def judged(point: Floats) -> tuple[float, Floats, list[Served]]:
-        served = [stage.serve(server_at(point)) for stage in stages]
-        return loss_of(misses_of(stages, server_at(point), served)) + _doubt(point, prior), point, served
-
-    prior = _point(guess.server, guess)
-    lowest, highest = _limits(guess)
-    loss, point, served = judged(np.clip(_point(start, guess), lowest, highest))
+    search = _Search(stages, start, guess)
+    point = search.start
+    loss = search.loss(point)
     for _ in range(rounds):
-        misses = misses_of(stages, server_at(point), served)
-        slopes = []
-        for index, unit in enumerate(np.eye(len(point))):
-            nudge = _NUDGE if point[index] + _NUDGE <= highest[index] else -_NUDGE
-            # A delay changes no step, so that nothing need be played again.
-            nudged = misses_of(stages, server_at(point + nudge * unit), served if index >= _STEP_COUNT else None)
-            slopes.append((nudged.errors - misses.errors) / nudge)
-        room = (np.maximum(lowest - point, -_MOST_MOVE), np.minimum(highest - point, _MOST_MOVE))
-        move = _best_move(misses, np.array(slopes).T, point - prior, room)
-        before = loss
+        before, move = loss, search.move(point, (0, _NUDGE))
         for share in (1, 0.5, 0.2):
-            tried = judged(np.clip(point + share * move, lowest, highest))
-            if tried[0] < loss:
-                loss, point, served = tried
+            if (tried := search.loss(point + share * move)) < loss:
+                loss, point = tried, point + share * move
                 break
         if loss > before * (1 - _LEAST_GAIN):
             break
-    return server_at(point), loss
+    return search.server_at(point), loss
+
+
+def settle(stages: Sequence[Evidence], start: Server, guess: Guess) -> Server:
+    """The loss is rough, since a slight change moves requests to other steps, and a line search stops in any dent.
+
+    This walks on through the dents, as far as time allows, and gives the middle of where it went.
+    """
+    search = _Search(stages, start, guess)
+    rounds = min(_MOST_SETTLING_ROUNDS, _SETTLING_REQUESTS // sum(len(stage.traffic) for stage in stages))
+    points = [search.start]
+    most_loss = _DENT * search.loss(search.start)
+    for nudge in np.linspace(2 * _NUDGE, _NUDGE, rounds):
+        move = search.move(points[-1], (-nudge, nudge))
+        tries = (points[-1] + share * move for share in (1, 0.5, 0.2))
+        points.append(next((point for point in tries if search.loss(point) <= most_loss), points[-1]))
+    middle = np.mean(points[len(points) // 2 :], axis=0)
+    return search.server_at(middle if search.loss(middle) <= most_loss else points[-1])
+
+
+class _Search:
+    """A point holds the constants, each in units of its scale."""
+
+    def __init__(self, stages: Sequence[Evidence], start: Server, guess: Guess) -> None:
+        self.stages, self.bounds, self.scales = stages, start.bounds, guess.scales
+        self.prior = _point(guess.server, guess)
+        self.lowest, self.highest = _limits(guess)
+        self.start = np.clip(_point(start, guess), self.lowest, self.highest)
+        # Without floors it stays without: a small one changes nothing.
+        self.highest[_FLOORS] = np.where(self.start[_FLOORS] > 0, np.inf, 0)
+
+    def server_at(self, point: Floats) -> Server:
+        values = (point.round(9).clip(0) * self.scales).tolist()
+        return Server(StepTime(*values[:_STEP_COUNT]), Delay(*values[_STEP_COUNT:]), self.bounds)
+
+    def loss(self, point: Floats) -> float:
+        from_prior = (point - self.prior) / _PRIOR_WIDTH
+        return loss_of(misses_of(self.stages, self.server_at(point))) + float(from_prior @ from_prior) / 2
+
+    def move(self, point: Floats, nudges: tuple[float, float]) -> Floats:
+        """Towards the least loss, by the slopes between two nudges of each constant."""
+        server = self.server_at(point)
+        served = [stage.serve(server) for stage in self.stages]
+        misses = misses_of(self.stages, server, served)
+
+        def errors_at(index: int, value: float) -> Floats:
+            if value == point[index]:
+                return misses.errors
+            nudged = self.server_at(np.where(np.arange(len(point)) == index, value, point))
+            # A delay changes no step, so that nothing need be played again.
+            return misses_of(self.stages, nudged, served if index >= _STEP_COUNT else None).errors
+
+        free = np.flatnonzero(self.highest > self.lowest)
+        slopes = []
+        for index in free:
+            high = min(point[index] + nudges[1], self.highest[index])
+            low = max(min(point[index] + nudges[0], high - nudges[1]), self.lowest[index])
+            slopes.append((errors_at(index, high) - errors_at(index, low)) / (high - low))
+        room = (np.maximum(self.lowest - point, -_MOST_MOVE)[free], np.minimum(self.highest - point, _MOST_MOVE)[free])
+        move = np.zeros(len(point))
+        move[free] = _best_move(misses, np.array(slopes).T, (point - self.prior)[free], room)
+        return move
 
 
 def _point(server: Server, guess: Guess) -> Floats:
     return np.asarray(np.array([*server.step, *server.delay]) / guess.scales)
-
-
-def _doubt(point: Floats, prior: Floats) -> float:
-    return float((((point - prior) / _PRIOR_WIDTH) ** 2).sum() / 2)
 
 
 def _limits(guess: Guess) -> tuple[Floats, Floats]:

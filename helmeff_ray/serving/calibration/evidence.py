@@ -33,6 +33,15 @@ class Misses(NamedTuple):
         ratios = np.maximum(np.nan_to_num(simulated), _INSTANT_S) / np.maximum(measured, _INSTANT_S)
         return cls(np.log(ratios), np.full(len(ratios), min(1, most_weight / max(len(ratios), 1))))
 
+    def pooled(self, by: Floats) -> "Misses":
+        """Means over neighbours in `by`. Where in a step a request arrives is chance, and averages out."""
+        groups = round(self.weights.sum())
+        if groups >= len(self.errors):
+            return self
+        starts = np.arange(groups) * len(self.errors) // groups
+        sums = np.add.reduceat(self.errors[np.argsort(by, kind="stable")], starts)
+        return Misses(sums / np.diff(np.r_[starts, len(self.errors)]), np.ones(groups))
+
     @classmethod
     def joined(cls, parts: list["Misses"]) -> "Misses":
         return cls(np.concatenate([part.errors for part in parts]), np.concatenate([part.weights for part in parts]))

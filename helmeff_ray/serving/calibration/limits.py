@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from helmeff_ray.serving.calibration.constants import loss_of, misses_of
+from helmeff_ray.serving.calibration.constants import Guess, improve, loss_of, misses_of
 from helmeff_ray.serving.calibration.evidence import Evidence
 from helmeff_ray.serving.server import Bounds, Server
 from helmeff_ray.store.manifest import ServerLimits
@@ -41,12 +41,32 @@ def find_limits(stages: Sequence[Evidence], server: Server, stated: ServerLimits
     if not stated.step_tokens:
         server, sources["step_tokens"] = _find_step_tokens(stages, server)
     # Where either would explain the same queue, the first goes. People set round numbers of sequences.
-    is_round = seen.max_sequences % 8 == 0
+    is_round = seen.max_sequences % 8 == 0 or sum(stage.peak.sequences == seen.max_sequences for stage in stages) > 1
     names = ["kv_cache_tokens", "max_sequences"] if is_round else ["max_sequences", "kv_cache_tokens"]
     for name in names:
         if not getattr(stated, name):
             server, sources[name] = _find_size(stages, server, name, getattr(seen, name))
     return server, sources
+
+
+def confirm_limits(
+    stages: Sequence[Evidence], server: Server, sources: dict[str, Source], guess: Guess
+) -> tuple[Server, dict[str, Source]]:
+    """A limit that was found is dropped again if other constants explain the stages as well without it."""
+    confirmed = dict(sources)
+    for name, source in sources.items():
+        usual = _USUAL_STEP_TOKENS if name == "step_tokens" else math.inf
+        if source != "found" or getattr(server.bounds, name) == usual:
+            continue
+        without, _ = improve(stages, _with(server, name, usual), guess, rounds=2)
+        loss, loss_without = (loss_of(misses_of(stages, one)) for one in (server, without))
+        if not is_clearly_less(loss, loss_without):
+            server, confirmed[name] = without, "assumed" if name == "step_tokens" else "not reached"
+    return server, confirmed
+
+
+def is_clearly_less(loss: float, other: float) -> bool:
+    return other > loss + max(_CLEAR_LOSS, _CLEAR_SHARE * loss)
 
 
 def _with(server: Server, name: str, value: float) -> Server:
@@ -66,14 +86,15 @@ def _losses(stages: Sequence[Evidence], server: Server, name: str, values: Seque
 def _as_good(losses: dict[float, float]) -> list[float]:
     """The best first."""
     best = min(losses.values())
-    good = [value for value, loss in losses.items() if loss <= best + max(_CLEAR_LOSS, _CLEAR_SHARE * best)]
+    good = [value for value, loss in losses.items() if not is_clearly_less(best, loss)]
     return sorted(good, key=losses.__getitem__)
 
 
 def _find_step_tokens(stages: Sequence[Evidence], server: Server) -> tuple[Server, Source]:
     losses = _losses(stages, server, "step_tokens", [*_STEP_TOKENS, math.inf])
     best = min(losses, key=losses.__getitem__)
-    if math.inf in (good := _as_good(losses)) and _USUAL_STEP_TOKENS in good:
+    good = _as_good(losses)
+    if _USUAL_STEP_TOKENS in good and (math.inf in good or best != _USUAL_STEP_TOKENS):
         return _with(server, "step_tokens", _USUAL_STEP_TOKENS), "assumed"
     if math.isinf(best):
         return _with(server, "step_tokens", best), "not reached"

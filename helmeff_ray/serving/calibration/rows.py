@@ -1,5 +1,7 @@
 """A stage of which every request is known. The simulator plays the same requests at the same times."""
 
+import math
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,6 +23,7 @@ _MOST_CACHED_SHARE = 0.1
 # How many observations a stage's first tokens, its token times, its windows and its percentiles each count for.
 _REQUESTS_WEIGHT, _WINDOWS_WEIGHT, _FIGURES_WEIGHT = 12, 24, 12
 _LEAST_FOR_PERCENTILES = 20
+_MOST_EXACTNESS = 4
 _DRAIN_SPANS = 24
 # Those that came while the scored requests ran are played too, up to this many times as many.
 _MOST_BYSTANDERS = 4
@@ -54,6 +57,13 @@ class StageRows(Evidence):
         self.is_burst = bool(measured.arrival_s[-1] < (measured.arrival_s + measured.runtime_s)[self.scored].min())
         self.drain = self._drain() if self.is_burst and not self.windows else np.zeros(0, int)
         self.peak, self.mean_steps = _occupancy(measured, self.scored)
+        self.admitting_steps = self._admitting_steps()
+
+    def _admitting_steps(self) -> int:
+        if not self.decoded.any():
+            return int(self.scored.sum())
+        moments = np.sort((self.measured.arrival_s + self.measured.first_token_s)[self.streamed])
+        return 1 + int((np.diff(moments) > self.measured.token_s[self.decoded].min() / 2).sum())
 
     def _drain(self) -> np.ndarray:
         """Requests that ended one after another, once all had begun. Only decoding lies between their ends."""
@@ -72,11 +82,9 @@ class StageRows(Evidence):
         spans = (np.diff((one.arrival_s + one.runtime_s)[self.drain]) for one in (typical, measured))
         predicted_s = np.array([window.predicted_s(server) for window in self.windows])
         parts = [
-            Misses.between(
-                typical.first_token_s[self.streamed], measured.first_token_s[self.streamed], _REQUESTS_WEIGHT
-            ),
-            Misses.between(typical.token_s[self.decoded], measured.token_s[self.decoded], _REQUESTS_WEIGHT),
-            Misses.between(typical.runtime_s[unstreamed], measured.runtime_s[unstreamed], _REQUESTS_WEIGHT),
+            self._of_requests(typical.first_token_s, measured.first_token_s, self.streamed, measured.prompt_tokens),
+            self._of_requests(typical.token_s, measured.token_s, self.decoded, measured.arrival_s),
+            self._of_requests(typical.runtime_s, measured.runtime_s, unstreamed, measured.prompt_tokens),
             Misses.between(next(spans), next(spans), _WINDOWS_WEIGHT),
             Misses.between(predicted_s, np.array([window.seconds for window in self.windows]), _WINDOWS_WEIGHT),
         ]
@@ -87,6 +95,14 @@ class StageRows(Evidence):
                 errors, weights = Misses.between(pairs[:, 0], pairs[:, 1], len(pairs))
                 parts.append(Misses(errors, weights * _FIGURES_WEIGHT / len(pairs)))
         return Misses.joined(parts)
+
+    def _of_requests(self, simulated: Floats, measured: Floats, chosen: np.ndarray, alike_by: Floats) -> Misses:
+        if not self.is_burst:
+            return Misses.between(simulated[chosen], measured[chosen], _REQUESTS_WEIGHT).pooled(alike_by[chosen])
+        # Requests that began in one step say the same thing, but a time that spans many steps is the more exact.
+        weight = min(_REQUESTS_WEIGHT, self.admitting_steps / 2)
+        errors, weights = Misses.between(simulated[chosen], measured[chosen], weight)
+        return Misses(errors * min(math.sqrt(self.admitting_steps), _MOST_EXACTNESS), weights)
 
     def simulated_figures(self, server: Server, served: Served) -> dict[str, float]:
         return figures_of(served.as_seen(server.delay), self.scored)
