@@ -3,30 +3,22 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from helmeff_ray.analysis.comparisons.twins import is_idealized_twin
-from helmeff_ray.analysis.models.cost_model import CostModel
+from helmeff_ray.analysis.models.fit import unfitted_model
 from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.errors import InputError
-from helmeff_ray.registry import is_replay
-from helmeff_ray.reporting.page import Run, render
-from helmeff_ray.reporting.points import POINT_COLUMNS
+from helmeff_ray.interop.columns import MOST_TOKENS
+from helmeff_ray.reporting.page import Content, render
+from helmeff_ray.reporting.scores import Scores
+from helmeff_ray.reporting.targets import TRIAL_COLUMNS, Run, shown_targets
 from helmeff_ray.store.files import write_atomically
 from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.outputs import require_outside_runs
 from helmeff_ray.store.trials import read_trials
-from helmeff_ray.verbs.compare import compare
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
+from helmeff_ray.verbs.report_changes import changes_against
+from helmeff_ray.verbs.report_load import load_of
 from helmeff_ray.verbs.tables import PathLike, folders, table_of
 from helmeff_ray.verbs.tradeoff import tradeoff
-
-
-class _ShownModel(CostModel):
-    """With what the page's script would otherwise have to decide."""
-
-    # Its trials were drawn from another run's, not measured.
-    from_replay: bool
-    # Positions, among all the page's targets, of the same model on dedicated hardware.
-    idealized_twins: list[int]
 
 
 def report(
@@ -45,36 +37,46 @@ def report(
     if suite is None and (schema or metric or mapping):
         raise InputError("--schema, --metric and --map go with --suite.")
     sources = list({folder.resolve(): folder for folder in folders(run_dirs)}.values())
-    runs = _runs(sources, prices, gpu_usd_per_hour)
-    changes = compare(baseline, sources[0]).to_pylist() if baseline else []
-    scores = []
+    baselines = folders(baseline) if baseline else []
+    names = _names([*sources, *baselines])
+    runs = _runs(sources, baselines, names, prices, gpu_usd_per_hour)
+    targets = shown_targets(runs)
+    changes = changes_against(baselines, names, runs, targets) if baselines else None
+    scores = Scores()
     if suite:
-        scores = tradeoff(suite, from_runs=sources, schema=schema, metric=metric, mapping=mapping).to_pylist()
+        scores.rows = tradeoff(suite, from_runs=sources, schema=schema, metric=metric, mapping=mapping).to_pylist()
+    page = render(Content(runs, targets, MOST_TOKENS, changes, load_of(runs, targets), scores))
     path = Path(out).expanduser() if out else sources[0] / "report.html"
     require_outside_runs(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, render(runs, changes, scores).encode())
+        write_atomically(path, page.encode())
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     return table_of([{"path": str(path)}])
 
 
-def _runs(sources: list[Path], prices: PathLike | None, gpu_usd_per_hour: float | None) -> list[Run]:
-    priced = [(pricing(folder, prices, gpu_usd_per_hour), load_models(folder)) for folder in sources]
+def _names(run_dirs: list[Path]) -> dict[Path, str]:
+    """By resolved path: the folder's own name, or the path as it was given where two share that."""
+    given = {folder.resolve(): folder for folder in run_dirs}
+    own_names = [folder.name for folder in given]
+    return {folder: folder.name if own_names.count(folder.name) == 1 else str(given[folder]) for folder in given}
+
+
+def _runs(
+    sources: list[Path], baselines: list[Path], names: dict[Path, str], prices: PathLike | None, usd: float | None
+) -> list[Run]:
+    runs, priced = [], []
+    others = {folder.resolve() for folder in sources} - {folder.resolve() for folder in baselines}
+    for folder in sources:
+        manifest, price_list, models = read_manifest(folder), pricing(folder, prices, usd), load_models(folder)
+        # A target that has only stages or scores has a price too.
+        by_target = {name: unfitted_model(name, record) for name, record in manifest.targets.items()}
+        by_target |= {model.target: model for model in models}
+        priced.append((price_list, list(by_target.values())))
+        rates = {name: price_list(model) for name, model in by_target.items()}
+        trials = read_trials(folder, TRIAL_COLUMNS).combine_chunks()
+        is_baseline = bool(others) and folder.resolve() not in others
+        runs.append(Run(names[folder.resolve()], folder, manifest, by_target, rates, trials, is_baseline))
     warn_of_unused_prices(*priced)
-    every_model = [model for _, models in priced for model in models]
-    names = [folder.resolve().name for folder in sources]
-    runs = []
-    for folder, name, (price_list, models) in zip(sources, names, priced, strict=True):
-        label = name if names.count(name) == 1 else str(folder)
-        shown = [_shown(model, every_model) for model in models]
-        rates = {model.target: price_list(model) for model in models}
-        trials = read_trials(folder, POINT_COLUMNS).combine_chunks()
-        runs.append(Run(label, read_manifest(folder), shown, rates, trials))
     return runs
-
-
-def _shown(model: CostModel, every_model: list[CostModel]) -> CostModel:
-    twins = [position for position, other in enumerate(every_model) if is_idealized_twin(model, other)]
-    return _ShownModel(**dict(model), from_replay=is_replay(model.backend), idealized_twins=twins)

@@ -1,0 +1,152 @@
+"""The part of a page that is about single requests: its plain HTML, and what its script starts from."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from helmeff_ray import units
+from helmeff_ray.analysis.comparisons.twins import is_idealized_twin
+from helmeff_ray.analysis.fits import surface
+from helmeff_ray.analysis.models import batches, cost_model
+from helmeff_ray.analysis.models.host import host_warning
+from helmeff_ray.analysis.models.summary import summary_rows
+from helmeff_ray.reporting.answers import Candidate, answer_rows, ask, common_lengths, opening_request
+from helmeff_ray.reporting.failures import Count
+from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
+from helmeff_ray.reporting.verdict import LEVEL_RATIO, verdict_of
+
+# A judgement: with more points than these, the page grows large and its charts slow.
+_MOST_POINTS = 60_000
+_MOST_POINTS_OF_A_TARGET = 3000
+# The constants of CostModel.predict, for model.js.
+DOUBTS = {
+    "prefill": surface.PREFILL_DOUBT,
+    "decode": surface.DECODE_DOUBT,
+    "output": surface.OUTPUT_DOUBT,
+    "deviations_in_bound": surface.DEVIATIONS_IN_BOUND,
+    "batch": batches.BATCH_DOUBT,
+    "completion": cost_model._COMPLETION_DOUBT,
+}
+_KINDS = {
+    "idealized": "idealized runtimes are of the model alone on dedicated hardware",
+    "served": "served ones are of a dedicated server, with its HTTP front end",
+    "denoised": "denoised ones include a provider's network and stack, without its queueing",
+}
+_SCRIPTS_FIELDS = {
+    "model", "variant", "backend", "kind", "device", "dtype", "gpus", "watts", "surfaces", "helm", "variance",
+    "problem",
+}  # fmt: skip
+
+
+class Calculator:
+    def __init__(self, targets: list[ShownTarget]) -> None:
+        most_points = min(_MOST_POINTS_OF_A_TARGET, _MOST_POINTS // max(1, len(targets)))
+        self.candidates = [Candidate(target, most_points) for target in targets if target.is_timed]
+        self.request = opening_request(self.candidates)
+        self._answers, self.refusals = ask(self.candidates, self.request)
+        self.verdict = verdict_of(self._answers, self.request)
+        self.rows = answer_rows(self._answers, self.request)
+        self.has_extrapolation = any(answer.extrapolated for answer in self._answers)
+        axes = {axes for one in self.candidates for axes in one.model.prompt_lengths()}
+        self.has_batches = any(batch_size > 1 for batch_size, _ in axes)
+        self.has_completions = any(completions > 1 for _, completions in axes)
+
+    def _by_prominence(self) -> list[Candidate]:
+        """The fastest, the cheapest, and then the rest by speed. Colours and caveats are given in this order."""
+        rivals = [answer for answer in self._answers if not answer.candidate.target.run.is_baseline]
+        priced = sorted((answer for answer in rivals if answer.cost is not None), key=lambda answer: answer.cost or 0)
+        ranked = [answer.candidate for answer in (*rivals[:1], *priced[:1], *self._answers)]
+        return list(dict.fromkeys([*ranked, *self.candidates]))
+
+    def caveats(self) -> list[str]:
+        """Those that `predict` gives with any answer."""
+        notes = [
+            (one.name, note)
+            for one in self._by_prominence()
+            for note in (one.failures.is_notable and one.failures.sentence(), one.model.caveat, host_warning(one.model))
+            if note
+        ]
+        caveats = [f"{some_of(names)}: {note}." for note, names in by_note(notes).items()]
+        kinds = [text for kind, text in _KINDS.items() if any(one.model.kind == kind for one in self.candidates)]
+        return caveats + [f"Kinds differ: {'; '.join(kinds)}."] * (len(kinds) > 1)
+
+    def basis(self) -> str:
+        all_rates = [one.target.rates for one in self.candidates]
+        sentences = ["± is a 95% interval."]
+        dated = [rates for rates in all_rates if rates.price_date]
+        if dates := {f"{rates.price_date}{f' ({rates.price_source})' * bool(rates.price_source)}" for rates in dated}:
+            sentences.append(f"Prices are of {', '.join(sorted(dates))}; --gpu-usd-per-hour or --prices sets your own.")
+        if any(one.target.rates.watts and not one.model.watts for one in self.candidates):
+            sentences.append("Estimated energy is rated power × runtime.")
+        if self.has_batches:
+            sentences.append("Runtime is the whole batch's; cost and energy are one request's share.")
+        return " ".join(sentences)
+
+    def summaries(self) -> list[Row]:
+        return [_summary(one) for one in self.candidates if one.model.prompt_lengths()]
+
+    def levels(self) -> list[Row]:
+        return [
+            {
+                "Target": one.name,
+                "At once": f"{level['concurrency']:,}",
+                "Failed": f"{level['failed']} ({units.percent(level['failed_share'])})",
+                "Median": units.duration(level["median_runtime_s"]),
+                "95th percentile": units.duration(level["p95_runtime_s"]),
+                "Tokens/s": units.figure(level["output_tokens_per_s"]),
+            }
+            for one in self.candidates
+            for level in _levels(one)
+        ]
+
+    def data(self) -> dict[str, Any]:
+        styles = {one: index for index, one in enumerate(self._by_prominence())}
+        return {
+            "targets": [self._target_data(one) | {"style": styles[one]} for one in self.candidates],
+            "lengths": {axis: common_lengths(self.candidates, axis) for axis in ("prompt", "output")},
+            "doubt": DOUBTS,
+            "level_ratio": LEVEL_RATIO,
+        }
+
+    def _target_data(self, one: Candidate) -> dict[str, Any]:
+        return one.model.model_dump(mode="json", include=_SCRIPTS_FIELDS) | {
+            "name": one.name,
+            "is_baseline": one.target.run.is_baseline,
+            "run": one.target.run.name,
+            "flags": one.flags,
+            "cells": one.cells,
+            "rates": asdict(one.target.rates),
+            "points": one.points,
+            "levels": list(_levels(one)),
+            # The same model on dedicated hardware.
+            "twins": [other.name for other in self.candidates if is_idealized_twin(one.model, other.model)],
+        }
+
+
+def _levels(one: Candidate) -> Iterator[dict[str, Any]]:
+    for level in one.model.under_load:
+        count = one.failures.levels.get(level.concurrency, Count(0, 0))
+        yield level.model_dump(exclude={"requests", "failure_rate"}) | {
+            "failed": str(count),
+            "failed_share": count.share,
+        }
+
+
+def _summary(one: Candidate) -> Row:
+    """Times at the smallest batch, and the fit error of the worst."""
+    batch_size, completions = min(one.model.prompt_lengths())
+    rows = [
+        row for row in summary_rows(one.model) if (row["batch_size"], row["completions"]) == (batch_size, completions)
+    ]
+    first, last = rows[0], rows[-1]
+    return {
+        "Target": one.name,
+        "Batch": f"{batch_size:,}" * (batch_size > 1),
+        "Completions": f"{completions:,}" * (completions > 1),
+        "Prompts measured": f"{first['prompt_tokens']:,} – {last['prompt_tokens']:,}",
+        "First token, shortest": units.duration_with_margin(first["first_token_s"], first["first_token_high_s"]),
+        "First token, longest": units.duration_with_margin(last["first_token_s"], last["first_token_high_s"]),
+        "Per output token": units.duration_with_margin(first["output_token_s"], first["output_token_high_s"]),
+        "Fit error": units.percent(one.model.fit_error),
+        "Trials": f"{first['trials']:,}" if first["trials"] else "",
+    }

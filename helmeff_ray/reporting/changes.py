@@ -1,0 +1,130 @@
+"""What changed against a baseline, and between the variants of a model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from helmeff_ray import units
+from helmeff_ray.analysis.comparisons.findings import Verdict
+from helmeff_ray.analysis.comparisons.variants import variant_changes
+from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
+
+# A row of `compare`.
+Finding = dict[str, Any]
+
+_BREAKAGES = {
+    Verdict.FAILED: "failed",
+    Verdict.MISSING: "missing",
+    Verdict.LOST: "lost cells",
+    Verdict.MORE_FAILURES: "failing more often",
+}
+# The worst first.
+_ORDER = [*_BREAKAGES, Verdict.SLOWER, Verdict.FASTER, Verdict.NO_INTERVAL, Verdict.WITHIN_NOISE]
+
+
+@dataclass
+class Changes:
+    """Of the runs `new` against `baselines`. Targets go by the page's names."""
+
+    new: list[str]
+    baselines: list[str]
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[tuple[str, str | None]] = field(default_factory=list)
+
+    def headline(self) -> str:
+        against = f"{some_of(self.new)} against {some_of(self.baselines)}"
+        if not self.findings:
+            return f"Nothing could be compared with {some_of(self.baselines)}"
+        parts = [f"{self._who(found)} {words}" for verdict, words in _BREAKAGES.items() if (found := self._of(verdict))]
+        for verdict in (Verdict.SLOWER, Verdict.FASTER):
+            if found := self._of(verdict):
+                parts.append(f"{self._who(found)} {_size(found, verdict)}")
+        if not parts:
+            has_intervals = not self._of(Verdict.NO_INTERVAL)
+            parts = ["no change beyond noise" if has_intervals else "changes without an interval"]
+        return f"{against}: {'; '.join(parts)}"
+
+    def _of(self, verdict: Verdict) -> list[Finding]:
+        return [finding for finding in self.findings if finding["verdict"] == verdict]
+
+    @staticmethod
+    def _who(findings: list[Finding]) -> str:
+        names = list(dict.fromkeys(finding["target"] for finding in findings))
+        return names[0] if len(names) == 1 else f"{len(names)} targets"
+
+    def worst_first(self) -> list[Finding]:
+        return sorted(self.findings, key=lambda row: (_ORDER.index(row["verdict"]), -abs(row["change_percent"] or 0)))
+
+    def rows(self) -> list[Row]:
+        return [{"Target": _label(row)} | _change_cells(row, "Baseline", "New") for row in self.worst_first()]
+
+    def chart(self) -> list[dict[str, Any]]:
+        return [_chart_row(_label(row), row) for row in self.worst_first()]
+
+    def caveats(self) -> list[str]:
+        notes = [*((row["target"], row["differences"]) for row in self.findings), *self.notes]
+        for row in self.findings:
+            if row["drift_percent"] is not None:
+                notes.append((_label(row), f"a drift of {_signed(row['drift_percent'])} was taken out"))
+        return [f"{some_of(names)}: {note}." for note, names in by_note(notes).items()]
+
+
+def _size(findings: list[Finding], verdict: Verdict) -> str:
+    largest = units.percent(max(abs(finding["change_percent"]) for finding in findings) / 100)
+    size = f"{largest} slower" if verdict is Verdict.SLOWER else f"faster, in {largest} less time"
+    if len(findings) > 1:
+        return size.replace(largest, f"up to {largest}")
+    (only,) = findings
+    where = [only["phase"]] * (only["phase"] != "total") + [only["cells"]]
+    return f"{size} ({place})" if (place := ", ".join(filter(None, where))) else size
+
+
+def _label(row: Finding) -> str:
+    batch_size, completions = row["batch_size"] or 1, row["completions"] or 1
+    axes = [f"batch {batch_size}"] * (batch_size > 1) + [f"{completions} completions"] * (completions > 1)
+    parts = [row["cells"]] if row["cells"] else [row["phase"], *axes]
+    return ", ".join(filter(None, [row["target"], *parts]))
+
+
+def _signed(percent: float | None) -> str:
+    return "" if percent is None else f"{percent:+,.1f}%"
+
+
+def _change_cells(row: Finding, before: str, after: str) -> Row:
+    has_interval = row["low_percent"] is not None
+    return {
+        "Change": _signed(row["change_percent"]),
+        "Verdict": f"{row['verdict']}: {row['error']}" if row["error"] else row["verdict"],
+        before: units.duration(row["base_s"]),
+        after: units.duration(row["new_s"]),
+        "95% interval": f"{_signed(row['low_percent'])} to {_signed(row['high_percent'])}" * has_interval,
+    }
+
+
+def _chart_row(label: str, row: Finding) -> dict[str, Any]:
+    return {"label": label, "verdict": row["verdict"]} | {
+        name: row[f"{name}_percent"] for name in ("change", "low", "high")
+    }
+
+
+class Variants:
+    """Each variant against its model's first, in the same run."""
+
+    def __init__(self, targets: list[ShownTarget]) -> None:
+        self._findings = list(_variant_findings(targets))
+
+    def rows(self) -> list[Row]:
+        return [
+            {"Variant": _label(row), "Against": row["base_target"]} | _change_cells(row, "First", "Variant's")
+            for row in self._findings
+        ]
+
+    def chart(self) -> list[dict[str, Any]]:
+        return [_chart_row(f"{_label(row)}, against {row['base_target']}", row) for row in self._findings]
+
+
+def _variant_findings(targets: list[ShownTarget]) -> Iterator[Finding]:
+    for run in {target.run.name: target.run for target in targets if not target.run.is_baseline}.values():
+        names = {target.key: target.name for target in targets if target.run is run}
+        for row in variant_changes(run.models.values()):
+            yield row | {"target": names[row["target"]], "base_target": names[row["base_target"]]}

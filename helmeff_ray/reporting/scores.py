@@ -1,0 +1,105 @@
+"""HELM's scores with their intervals, beside what a request takes."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from helmeff_ray import units
+from helmeff_ray.reporting.targets import Row, by_note, some_of
+
+# A row of `tradeoff`.
+Score = dict[str, Any]
+
+_STANDINGS = {"unbeaten": "yes", "within noise": "within noise", "beaten": "no"}
+_CHART_COLUMNS = (
+    "group", "target", "kind", "metric", "lower_is_better", "score", "score_low", "score_high", "runtime_s", "low_s",
+    "high_s", "extrapolated", "on_frontier",
+)  # fmt: skip
+
+
+@dataclass
+class Scores:
+    # Targets go by the page's names.
+    rows: list[Score] = field(default_factory=list)
+    notes: list[tuple[str, str | None]] = field(default_factory=list)
+
+    @property
+    def is_shown(self) -> bool:
+        return bool(self.rows or self.notes)
+
+    def _groups(self) -> tuple[dict[str, list[Score]], dict[str, list[Score]]]:
+        """The wholes, and their parts such as MMLU's subjects. In each, the best score is first."""
+        groups = defaultdict(list)
+        scored = [row for row in self.rows if row["score"] is not None]
+        for row in sorted(scored, key=lambda row: (row["group"], row["score"] * (1 if row["lower_is_better"] else -1))):
+            groups[row["group"]].append(row)
+        parts = {name: rows for name, rows in groups.items() if any(name.startswith(f"{other}_") for other in groups)}
+        return {name: rows for name, rows in groups.items() if name not in parts}, parts
+
+    def headline(self) -> str:
+        wholes, _ = self._groups()
+        if not wholes:
+            return "There are no scores to show"
+        if len(wholes) > 1:
+            return f"Scores on {some_of(wholes)}"
+        ((group, (best, *others)),) = wholes.items()
+        interval = f" ({_interval(best)})" * bool(_interval(best))
+        text = f"{best['target']} scores {units.figure(best['score'])}{interval} on {group}"
+        if not others:
+            return text
+        runner_up = others[0]
+        return f"{text}; {runner_up['target']} scores {units.figure(runner_up['score'])}{_difference(best, runner_up)}"
+
+    def whole_rows(self) -> list[Row]:
+        return [_row(row) for rows in self._groups()[0].values() for row in rows]
+
+    def part_rows(self) -> list[Row]:
+        return [_row(row) for rows in self._groups()[1].values() for row in rows]
+
+    def caveats(self) -> list[str]:
+        notes = [*self.notes, *((row["target"], row["caveat"]) for row in self.rows)]
+        return [f"{some_of(names)}: {note}." for note, names in by_note(notes).items()]
+
+    def chart(self) -> list[Score]:
+        groups = [rows for level in self._groups() for rows in level.values()]
+        return [{name: row.get(name) for name in _CHART_COLUMNS} for rows in groups for row in rows]
+
+
+def _difference(best: Score, other: Score) -> str:
+    """Variants are compared on the same instances, which says more than their two intervals."""
+    for variant, base in ((best, other), (other, best)):
+        if variant.get("base_target") == base["target"]:
+            return (
+                ", which is within noise" if variant["verdict"] == "within noise" else ", which is worse beyond noise"
+            )
+    if best.get("score_low") is None or other.get("score_low") is None:
+        return ", with no interval to judge by"
+    overlap = best["score_low"] <= other["score_high"] and other["score_low"] <= best["score_high"]
+    return ", and their intervals overlap" * overlap
+
+
+def _interval(row: Score) -> str:
+    low, high = row.get("score_low"), row.get("score_high")
+    return "" if low is None else f"{units.figure(low)} to {units.figure(high)}"
+
+
+def _change(row: Score) -> str:
+    if not row.get("verdict"):
+        return ""
+    interval = f"{row['change_low']:+.3f} to {row['change_high']:+.3f}"
+    return f"{row['verdict']}: {row['change']:+.3f} ({interval}) from {row['base_target']}"
+
+
+def _row(row: Score) -> Row:
+    runtime = units.duration_with_margin(row["runtime_s"], row["high_s"])
+    return {
+        "Target": f"{row['target']}, {row['group']}",
+        "Score": units.figure(row["score"]),
+        "95% interval": _interval(row),
+        "Verdict": _change(row),
+        "Metric": f"{row['metric']}, {'lower' if row['lower_is_better'] else 'higher'} is better",
+        "Instances": f"{row['instances']:,}" if row.get("instances") else "",
+        "Runtime": runtime + " (extrapolated)" * bool(row["extrapolated"]),
+        "Cost of 1,000": units.dollars(row["cost_usd"] and 1000 * row["cost_usd"]),
+        "On the frontier": _STANDINGS.get(row.get("standing") or "", ""),
+    }

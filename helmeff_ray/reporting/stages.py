@@ -1,0 +1,104 @@
+"""Measured stages of sustained load, sorted by the lengths of their requests: only like traffic shares a curve."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from helmeff_ray.reporting.targets import ShownTarget
+from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.store.manifest import StageRecord
+
+# Two draws of a few dozen requests from one trace differ in their mean lengths by up to about this ratio.
+_SAME_LENGTHS_RATIO = 1.3
+
+
+class Lengths(NamedTuple):
+    """The means of some requests."""
+
+    prompt: float
+    output: float
+
+    def are_like(self, other: "Lengths") -> bool:
+        pairs = zip(self, other, strict=True)
+        return all(
+            abs(math.log(max(ours, 1) / max(theirs, 1))) <= math.log(_SAME_LENGTHS_RATIO) for ours, theirs in pairs
+        )
+
+    def __str__(self) -> str:
+        return f"{self.prompt:,.0f} + {self.output:,.0f}"
+
+
+@dataclass(frozen=True, eq=False)
+class MeasuredStage:
+    target: ShownTarget
+    name: str
+    record: StageRecord
+    # None where another tool kept only a summary.
+    requests: Requests | None
+    # The columns of `summarize`, or as many of them as are known.
+    figures: dict[str, Any]
+    lengths: Lengths | None
+
+    @property
+    def load(self) -> float | None:
+        """Requests a second: as offered, or as achieved where users wait for their answers."""
+        return self.record.rate or self.figures.get("requests_per_s")
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why its times are not those of a server that keeps up with this load."""
+        doubts = ["overloaded"] * bool(self.figures.get("overloaded"))
+        doubts += ["limited by the client"] * self.record.client_limited
+        return doubts + [f"{self.figures.get('failed') or 0:,.0f} failed"] * bool(self.figures.get("failed"))
+
+
+def measured_stage(target: ShownTarget, name: str, rows: pa.Table, limits: Limits) -> MeasuredStage:
+    record = target.record.stages[name]
+    if not len(rows):
+        means = record.summary.get("prompt_tokens"), record.summary.get("output_tokens")
+        lengths = Lengths(means[0], means[1]) if means[0] and means[1] else None
+        return MeasuredStage(target, name, record, None, dict(record.summary), lengths)
+    requests = Requests.of(rows)
+    counted = requests.prompt_tokens + requests.output_tokens > 0
+    lengths = None
+    if counted.any():
+        lengths = Lengths(float(requests.prompt_tokens[counted].mean()), float(requests.output_tokens[counted].mean()))
+    return MeasuredStage(target, name, record, requests, summarize(requests, limits, record.is_open_loop), lengths)
+
+
+@dataclass(eq=False)
+class Mix:
+    """Requests of like lengths, and with the same share of each prompt in common."""
+
+    lengths: Lengths | None
+    shared_prefix: float = 0.0
+    # Of the file that the user gave, if these are its requests.
+    workload: str | None = None
+    stages: list[MeasuredStage] = field(default_factory=list)
+
+    def holds(self, stage: MeasuredStage) -> bool:
+        if self.shared_prefix != stage.record.shared_prefix:
+            return False
+        if self.lengths is None or stage.lengths is None:
+            return self.lengths == stage.lengths
+        return self.lengths.are_like(stage.lengths)
+
+    @property
+    def label(self) -> str:
+        lengths = f"about {self.lengths} tokens" if self.lengths else "unknown lengths"
+        shared = f", {self.shared_prefix:.0%} of each prompt shared" * (self.shared_prefix > 0)
+        return f"{self.workload} ({lengths})" if self.workload else lengths + shared
+
+
+def mixes_of(stages: list[MeasuredStage], given: Mix | None) -> list[Mix]:
+    """The user's own first, and then those with the most stages."""
+    mixes = [given] if given else []
+    # The largest stages know their mean lengths best, so they found the mixes.
+    for stage in sorted(stages, key=lambda stage: -stage.record.requests):
+        mix = next((mix for mix in mixes if mix.holds(stage)), None)
+        if mix is None:
+            mixes.append(mix := Mix(stage.lengths, stage.record.shared_prefix))
+        mix.stages.append(stage)
+    return sorted(mixes, key=lambda mix: (mix is not given, -len(mix.stages)))

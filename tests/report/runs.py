@@ -1,0 +1,130 @@
+"""Runs with a known truth, and their pages. Each is made once, for both browsers."""
+
+import shutil
+
+import pytest
+from aiohttp import web
+
+import helmeff_ray
+from tests.support.commands import helmeff
+from tests.support.known import grid_samples, run_of, table_of, truth
+from tests.support.provider import Provider
+
+HOSTILE = "</script><img src=x onerror=alert(1)><b>%{x}</b>"
+LONG_NAME = "an-organization/a-rather-long-model-name-{}-instruct-and-a-long-tail-too"
+once = pytest.fixture(scope="session")
+
+
+def target(name, factor=1, seed=0, noise=0.03, status="ok", **columns):
+    def model(prompt, output):
+        slowing = 3e-6 * (output - 1) * prompt
+        return factor * (truth(prompt, output, columns.get("batch_size", 1)) + slowing)
+
+    constants = {"target": name, "tp": 1, "batch_size": 1, "completions": 1, "status": status} | columns
+    return table_of(grid_samples(seed, noise, model=model), **constants)
+
+
+def page_of(run, *more, **options):
+    return type(run)(helmeff_ray.report([run, *more], **options)["path"][0].as_py())
+
+
+@once
+def layouts(tmp_path_factory):
+    tables = [target("m", 0.6, tp=2), target("m"), target("m", batch_size=4), target("m", completions=2)]
+    run = run_of(tmp_path_factory.mktemp("report") / "run", *tables, target(HOSTILE, 3), device="A100")
+    page_of(run)
+    return run
+
+
+@once
+def by_helms_method(layouts, tmp_path_factory):
+    run = shutil.copytree(layouts, tmp_path_factory.mktemp("report") / "helm")
+    helmeff_ray.fit(run, method="helm")
+    page_of(run)
+    return run
+
+
+@once
+def batches(tmp_path_factory):
+    """`padded` has the sizes one past a round one, which look for steps."""
+    tables = [target("wide", batch_size=size) for size in (8, 32)] + [target("only-eight", 2, batch_size=8)]
+    tables += [target("padded", 3 + (size > 16) / 2, batch_size=size) for size in (4, 8, 9, 16, 17, 32, 64)]
+    run = run_of(tmp_path_factory.mktemp("report") / "run", *tables, device="A100")
+    page_of(run)
+    return run
+
+
+@once
+def thirteen(tmp_path_factory):
+    """The last is the fastest. Their names differ only in the middle."""
+    tables = [target(LONG_NAME.format(number), 3 - number / 6, number) for number in range(13)]
+    run = run_of(tmp_path_factory.mktemp("report") / "run", *tables, device="A100")
+    page_of(run)
+    return run
+
+
+@once
+def tied(tmp_path_factory):
+    """As in public vLLM tables, every output is as long as its prompt."""
+    tables = [
+        table_of(grid_samples(length, prompts=[length], outputs=[length]), target=LONG_NAME.format(name))
+        for name in "ab"
+        for length in (128, 512, 2048)
+    ]
+    run = run_of(tmp_path_factory.mktemp("report") / "run", *tables)
+    page_of(run)
+    return run
+
+
+@once
+def upgrade(tmp_path_factory):
+    """In the new run `slowed` takes 30% longer, `dead` fails, `gone` is absent, and `narrowed` loses a batch size."""
+    folder = tmp_path_factory.mktemp("report")
+    same = [target("same", 2), target("narrowed", 3)]
+    old = [target(name, noise=0.005) for name in ("slowed", "dead", "gone")] + [target("narrowed", 3, batch_size=4)]
+    new = [target("slowed", 1.3, noise=0.005), target("dead", status="error")]
+    new += [target("narrowed", 3, batch_size=4, status="out_of_memory")]
+    old, new = run_of(folder / "old", *same, *old), run_of(folder / "new", *same, *new)
+    for name, runs in {"old-first": (old, new), "new-first": (new, old), "new-alone": (new,)}.items():
+        page_of(*runs, baseline=old, out=folder / f"{name}.html")
+    return folder
+
+
+class Crowded(Provider):
+    """Refuses a fourth request while it has three."""
+
+    busy = 0
+
+    async def _handle(self, request):
+        if self.busy >= 3:
+            return web.json_response({"error": {"message": "slow down"}}, status=429, headers={"Retry-After": "0"})
+        self.busy += 1
+        try:
+            return await super()._handle(request)
+        finally:
+            self.busy -= 1
+
+
+_QUICK = ["cluster.executor=local", "sampling=fixed", "sampling.repeats=2"]
+_GRID = ["grid.prompt_tokens=[16,512]", "grid.output_tokens=[1,16]"]
+
+
+@once
+def crowded(tmp_path_factory):
+    run = tmp_path_factory.mktemp("report") / "api"
+    price = ["model.api.price.input_usd_per_million=1", "model.api.price.output_usd_per_million=4"]
+    with Crowded(first_token_s=0.03) as provider:
+        faults = [{"status": 500, "message": HOSTILE}, {"status": 503, "message": "draining"}]
+        provider.faults.extend([{}, faults[0], {}, faults[1]])
+        words = provider.words(*_QUICK, *_GRID, *price, "grid.concurrency=[1,3,8]", "model.api.id=acme/large-1")
+        helmeff(*words, f"run_dir={run}")
+    return run
+
+
+@once
+def eight_endpoints(tmp_path_factory):
+    run = tmp_path_factory.mktemp("report") / "eight"
+    with Provider() as provider:
+        models = [word for number in range(8) for word in provider.words(name=f"e{number}")[1:]]
+        helmeff("+sweep=api", "~model.api", *models, *_QUICK, *_GRID, "grid.concurrency=[1,2]", f"run_dir={run}")
+    return run
