@@ -23,6 +23,16 @@ _RANDOM_DRAFTS = "random weights: how many drafted tokens are accepted, and so t
 _RAN_EAGERLY = "ran eagerly, as it could not be replayed as CUDA graphs, so its times depend on the host's CPU"
 
 
+def caveats_of(target: Target) -> Iterator[str]:
+    """Where the values of the weights decide the time."""
+    if target.weights != "random":
+        return
+    if any(part and part.experts > 1 for part in (target.architecture, target.anatomy)):
+        yield _RANDOM_ROUTING
+    if target.engine_spec.speculates(target):
+        yield _RANDOM_DRAFTS
+
+
 class Recorder:
     def __init__(self, target: Target, sampling: Policy, writer: RunWriter) -> None:
         self.target, self.sampling, self.writer = target, sampling, writer
@@ -67,16 +77,11 @@ class Recorder:
         self.record.warn(*placement.warnings)
 
     def _caveats(self, loaded: Loaded, placement: Placement) -> Iterator[str]:
-        experts = max((part.experts for part in (self.target.architecture, self.target.anatomy) if part), default=1)
         if loaded.engine.caveat:
             yield loaded.engine.caveat
         if placement.logical_gpu:
             yield _LOGICAL_GPUS
-        if self.target.weights == "random":
-            if experts > 1:
-                yield _RANDOM_ROUTING
-            if self.target.engine_spec.speculates(self.target):
-                yield _RANDOM_DRAFTS
+        yield from caveats_of(self.target)
         if self.record.graph_failure:
             yield _RAN_EAGERLY
 
