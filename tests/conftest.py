@@ -43,6 +43,7 @@ WHY_ABSENT = {
     "megatron": lambda: _lacks_modules("megatron"),
     "cluster": lambda: _lacks_modules("ray"),
     "slurm": lambda: _lacks_programs("slurmctld", "slurmd", "sbatch", "munged", "shellcheck") or lacks_namespaces(),
+    "llama_cpp": lambda: _lacks_programs("llama-server"),
     "helm": _lacks_helm,
     "browser": lambda: _lacks_programs("chromium") or _lacks_modules("playwright"),
     "gpu": lambda: None if this_machine().gpu else "there is no NVIDIA GPU",

@@ -238,4 +238,7 @@ class Config(Section):
     def _one_kind(self) -> Self:
         if self.load and self.score:
             raise ValueError("A sweep takes `load` or `score`. Run one after the other, with one run_dir.")
+        blocks = (self.grid, *self.grid.extra)
+        if self.load and any({block.batch_size, block.completions, block.concurrency} != {(1,)} for block in blocks):
+            raise ValueError("A stage takes only lengths from the grid. For several at once, use load.concurrency.")
         return self

@@ -70,6 +70,8 @@ def _sweep_checks(config: Config, targets: list[Target], fetch_command: str) -> 
     for target in broken:
         yield Check("targets", Verdict.FAIL, f"{target.name}: {target.error}")
     for target in targets:
+        if target.served and not target.engine_spec.class_path:
+            yield Check("engine", Verdict.SKIP, f"{target.name}: its server is not started here; try a short stage")
         if target.skip_reason:
             yield Check("targets", Verdict.SKIP, f"{target.name} will be skipped: {target.skip_reason}")
     if not broken:

@@ -56,10 +56,7 @@ def _source(config: Config) -> tuple[Traffic | None, list[tuple[str, str]]]:
     if load.probe:
         return None, []
     if load.workload is None:
-        cells = grid_cells(config.grid)
-        if not all(cell.is_one_sequence_alone for cell in cells):
-            raise InputError("A stage takes only lengths from the grid. For several at once, use load.concurrency.")
-        return traffic_of_grid(cells), []
+        return traffic_of_grid(grid_cells(config.grid)), []
     path = Path(load.workload).expanduser().absolute()
     changed = path.stat().st_mtime_ns if path.exists() else None
     traffic, notes = _read_once(path, changed, tuple(load.columns.items()))

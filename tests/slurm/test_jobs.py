@@ -5,6 +5,7 @@ import pytest
 
 from helmeff_ray.assets import hub
 from tests.support import stand_in
+from tests.support.batching_server import serve_word
 from tests.support.commands import ROOT, assert_each_trial_once, manifest, rows, timed, wait_for
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("nothing_is_left_behind")]
@@ -102,3 +103,10 @@ def test_a_job_that_cannot_start_says_why(slurm, tmp_path, setting, code, words)
     result = slurm.helmeff("submit", *stand_in.only(), f"run_dir={tmp_path}/run", *TWO_NODES, setting, "--wait")
     assert result.code == code and words in result.err
     assert len(result.err.splitlines()) < 20
+
+
+def test_a_served_target_takes_load_in_a_job(slurm, tmp_path):
+    stage = ["+sweep=load", "load.rate=10", "load.seconds=1", "grid.output_tokens=4", f"run_dir={tmp_path}"]
+    result = slurm.helmeff("submit", *stage, serve_word(), *ONE_NODE, f"slurm.python={sys.executable}", "--wait")
+    assert result.code == 0, result.err
+    assert manifest(tmp_path)["targets"]["m"]["stages"]["poisson-10"]["requests"] == 10

@@ -33,7 +33,8 @@ def is_used(slurm: Slurm) -> bool:
 def inputs_of(config: Config, config_dir: str | Path | None) -> list[Path]:
     """The paths that a sweep names, and the caches that `fetch` fills. A model's id or tokenizer may be a path."""
     named = [config_dir, *(config.prompts.path or ()), *map(os.environ.get, _CACHE_VARIABLES)]
-    for model in config.model.values():
+    named.append(config.load.workload if config.load else None)
+    for model in (one for entry in config.model.values() for one in (entry, *entry.variants.values())):
         named += [model.id, model.tokenizer, model.source]
     return [Path(path).expanduser() for path in named if path and os.path.exists(os.path.expanduser(path))]
 

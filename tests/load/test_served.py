@@ -1,0 +1,126 @@
+import signal
+import sys
+import urllib.error
+import urllib.request
+
+import psutil
+import pytest
+
+from tests.load.tiny_gguf import write_gguf
+from tests.support.batching_server import serve_word
+from tests.support.commands import finish, manifest, rows, running, start, timed, wait_for
+from tests.support.engines import LLAMA, vllm_cpu_environment
+from tests.support.ray_cluster import local_cluster
+
+LOAD = ["+sweep=load", "grid.prompt_tokens=40", "grid.output_tokens=4", "load.rate=20", "load.seconds=1"]
+GRID = ["~model.distilgpt2", "grid.prompt_tokens=[32,96]", "grid.output_tokens=[1,8]", "sampling.repeats=3"]
+LOCAL = "cluster.executor=local"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["model.m.serve=vlm"], "Did you mean vllm?"),
+        (["model.m.serve=[my-server]"], "must take {port}"),
+        (["model.m.serve=[s,{port},--api-key=abcdefgh12345678]"], "holds a secret"),
+        (["model=paper_gptj_6b"], "megatron cannot be served"),
+        (["model=llama3_2_1b", "model.llama3_2_1b.engine.host=0.0.0.0"], "engine.host is not passed through"),
+        (["model.m.serve=llama.cpp", "model.m.id=absent.gguf"], "there is no file"),
+    ],
+)
+def test_what_cannot_be_served_is_refused(cli, words, cause):
+    result = cli("plan", *LOAD, *words)
+    assert result.code == 2 and cause in result.err
+
+
+@pytest.mark.cluster
+def test_any_command_is_a_target_of_a_grid_and_is_not_called_contention(cli, tmp_path):
+    words = [*GRID, serve_word(step_s=0.02), "grid.concurrency=[1,3]", LOCAL, f"run_dir={tmp_path}"]
+    result = cli(*words)
+    assert result.code == 0 and "served, command" in result.out and "contention" not in result.out + result.err
+    assert {row["kind"] for row in rows(tmp_path)} == {"served"} and len(timed(tmp_path)) == 4 * 3 * (1 + 3)
+    (row,) = cli("predict", tmp_path, "--prompt-tokens", 96, "--output-tokens", 8, "--format", "json").json
+    assert row["token_s"] == pytest.approx(0.0202, rel=0.3)
+    assert "starting with the key [key]" in (tmp_path / "logs/m.log").read_text()
+    assert cli(*words, "sampling=adaptive", f"run_dir={tmp_path}/adaptive", "budget.requests=40").code == 0
+
+
+@pytest.mark.cluster
+def test_a_crash_is_restarted_and_its_stage_played_again(cli, tmp_path):
+    server = serve_word(dies_at=8, death_mark=tmp_path / "died")
+    result = cli(*LOAD, server, LOCAL, f"run_dir={tmp_path}/run", "--format", "json")
+    assert [(row["requests"], row["failed"]) for row in result.json] == [(20, 0)]
+    assert "illegal memory access" in result.err and "Restart 1 of 3" in result.err and "began again" in result.err
+
+
+@pytest.mark.cluster
+def test_a_server_that_will_not_start_says_why_and_the_others_go_on(cli, tmp_path):
+    broken = f"model.broken.serve=[{sys.executable},-m,no_such_module,{{port}}]"
+    result = cli(
+        *LOAD, broken, "model.absent.serve=[no-such-program,{port}]", serve_word(), LOCAL, f"run_dir={tmp_path}"
+    )
+    assert result.code == 1 and "No module named no_such_module" in result.out and "not found" in result.out
+    assert list(manifest(tmp_path)["targets"]["m"]["stages"]) == ["poisson-20"] and "Restart" not in result.err
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("executor", ["ray", "local"])
+def test_it_listens_on_loopback_with_a_key_and_nothing_outlives_a_killed_driver(tmp_path, executor):
+    driver = start(*LOAD, "load.seconds=60", serve_word(), f"cluster.executor={executor}", f"run_dir={tmp_path}")
+    try:
+        wait_for(lambda: (tmp_path / "spending.jsonl").exists(), "the first request")
+        family = psutil.Process(driver.pid).children(recursive=True)
+        (server,) = [one for one in running(family) if "tests.support.batching_server" in one.cmdline()]
+        (address,) = [one.laddr for one in server.net_connections() if one.status == "LISTEN"]
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            urllib.request.urlopen(f"http://127.0.0.1:{address.port}/v1/completions", b"{}")
+        key = server.environ()["HELMEFF_SERVER_KEY"]
+    finally:
+        driver.send_signal(signal.SIGKILL)
+    assert address.ip == "127.0.0.1" and key not in "".join(finish(driver)[1:])
+    wait_for(lambda: not running(family), "every process to end", 30)
+    assert not any(key.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+
+
+@pytest.mark.cluster
+def test_sglang_gets_the_entrys_options_and_its_key_off_the_command_line(cli, tmp_path, monkeypatch):
+    """SGLang itself needs a GPU, so a stand-in takes its flags."""
+    (tmp_path / "sglang").mkdir()
+    (tmp_path / "sglang/__init__.py").touch()
+    (tmp_path / "sglang/launch_server.py").write_text(
+        "import runpy, sys\nprint(sys.argv)\nport = sys.argv[sys.argv.index('--port') + 1]\n"
+        "sys.argv[1:] = ['--port', port]\nrunpy.run_module('tests.support.batching_server', run_name='__main__')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    entry = ["model=llama3_2_1b", "model.llama3_2_1b.serve=sglang", "model.llama3_2_1b.engine.kv_cache_dtype=fp8_e5m2"]
+    assert cli(*LOAD, *entry, LOCAL, f"run_dir={tmp_path}/run").code == 0
+    command, arguments, *_ = (tmp_path / "run/logs/llama3_2_1b.log").read_text().splitlines()
+    assert "--load-format dummy" in command and "--kv-cache-dtype fp8_e5m2" in command and "api-key" not in command
+    assert "'--api-key', '[key]'" in arguments
+
+
+@pytest.mark.llama_cpp
+def test_the_real_llama_cpp(cli, tmp_path):
+    write_gguf(tmp_path / "tiny.gguf")
+    entry = ["model.m.serve=llama_cpp", f"model.m.id={tmp_path}/tiny.gguf", "model.m.engine.parallel=2", LOCAL]
+    assert cli(*GRID, *entry, f"run_dir={tmp_path}/run").code == 0
+    assert all(row["output_tokens"] == row["requested_output_tokens"] for row in timed(tmp_path / "run"))
+    (row,) = cli(*LOAD, *entry, f"run_dir={tmp_path}/run", "--format", "json").json
+    assert (row["requests"], row["failed"]) == (20, 0) and row["token_p50_s"] > 0
+    assert manifest(tmp_path / "run")["targets"]["m"]["limits"]["max_sequences"] == 2
+
+
+@pytest.mark.cluster
+@pytest.mark.vllm
+def test_the_real_vllm_across_two_nodes_with_random_weights(cli, tmp_path):
+    fields = ",".join(f"{name}:{value}" for name, value in (LLAMA | {"max_position_embeddings": 512}).items())
+    entry = [f"model.m.architecture={{{fields}}}", "model.m.pp=2", "model.m.variants.few.engine.max_num_seqs=8"]
+    stage = ["grid.prompt_tokens=300", "load.shared_prefix=0.9", "load.rate=4", "load.seconds=3"]
+    with local_cluster({"n1": 1, "n2": 1}, vllm_cpu_environment()) as cluster:
+        result = cli(*LOAD, *entry, *stage, cluster.word, f"run_dir={tmp_path}", "--format", "json")
+        wait_for(cluster.idle, "every GPU to be released", 20)
+    (row,) = result.json
+    assert (row["target"], row["error"], row.get("failed")) == ("m/few", None, 0) and row["cached_share"] > 0.5
+    record = manifest(tmp_path)["targets"]["m/few"]
+    assert sorted(record["loads"][0]["nodes"]) == ["n1", "n2"] and "test-only" in record["caveat"]
+    assert record["limits"]["max_sequences"] == 8 and record["limits"]["kv_cache_tokens"] > 512
