@@ -49,6 +49,8 @@ def stage_name(record: StageRecord) -> str:
 
 def add_stage(target: Imported, name: str, stage: ImportedStage) -> None:
     """Names say what a stage was for. One that is taken gets a number."""
+    if any(value is not None and not 0 < value < np.inf for value in (stage.record.rate, stage.record.concurrency)):
+        raise InputError(f"The rate or concurrency of {target.name}'s stage {name} is not a number above 0.")
     if _WARM_UP.search(name):
         target.notes.append(f"the stage {name} is left out as a warm-up")
         return

@@ -139,17 +139,11 @@ def _unit_of(heading: str) -> str | None:
 
 
 def _unit_of_bare(table: RequestTable, bare: list[str]) -> tuple[str, str]:
-    per_token = [
-        value
-        for name in bare
-        if name in ("token_mean_s", "token_p50_s")
-        for value in table.values[name].drop_null().to_pylist()
-    ]
-    if per_token:
-        typical = statistics.median(per_token)
-        others = [statistics.median(table.values[name].drop_null().to_pylist() or [math.inf]) for name in bare]
+    stated = {name: [value for value in table.values[name].to_pylist() if value and value > 0] for name in bare}
+    medians = {name: statistics.median(values) for name, values in stated.items() if values}
+    if typical := medians.get("token_p50_s") or medians.get("token_mean_s"):
         # Some tools give a token in milliseconds, and the whole request in seconds.
-        if typical >= _LEAST_TOKEN_MS and min(others) >= typical / 2:
+        if typical >= _LEAST_TOKEN_MS and min(medians.values()) >= typical / 2:
             return "milliseconds", f"no token takes {typical:.3g} s"
         if typical <= _MOST_TOKEN_S:
             return "seconds", f"no token takes {typical:.3g} ms"

@@ -1,0 +1,173 @@
+"""A merge of run folders, and the round trip through `export --to csv`, lose nothing."""
+
+import json
+import shutil
+from datetime import timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+import helmeff_ray
+from helmeff_ray.errors import InputError
+from helmeff_ray.interop.helm.own_suite import read_notes, suite_folder
+from helmeff_ray.interop.tabular.in_memory import InMemory
+from helmeff_ray.interop.workload_table import read_workload
+from helmeff_ray.store.ledger import Ledger
+from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.writer import RunWriter
+from tests.interop.stored import load_rows, requests, stages, write_rows
+from tests.support.commands import ROOT, manifest, rows
+from tests.support.known import grid_samples, run_of, table_of
+
+RELEASED = ROOT / "tests/release/runs"
+
+
+def through(way, run, tmp_path):
+    if way != "merge":
+        helmeff_ray.export(run, to="csv", out=tmp_path / "sheets")
+        run = tmp_path / "sheets" / ("" if way == "folder" else way)
+    helmeff_ray.import_(run, out=tmp_path / "again")
+    return tmp_path / "again"
+
+
+def edit_manifest(run, change):
+    edited = manifest(run)
+    change(edited)
+    (run / "manifest.json").write_text(json.dumps(edited))
+
+
+def loaded(folder, gap_s=0.25, target="a", **options):
+    """A run with two stages, and every kind of file beside them."""
+    records = requests(gap_s=gap_s, target=target, stage="s", token_times_s=[0.1, 0.2])
+    failed = {"target": target, "stage": "s", "arrival_s": 9, "status": 503, "error": "=busy"}
+    summary = {"target": target, "rate": 3, "first_token_p50_s": gap_s}
+    tables = [
+        write_rows(folder.with_suffix(f".{index}.csv"), part)
+        for index, part in enumerate([[*records, failed], [summary]])
+    ]
+    helmeff_ray.import_(tables, out=folder, **options)
+    Ledger(folder).add(target, 2, gap_s)
+    (folder / "logs").mkdir()
+    (folder / "logs/a.log").write_text(folder.name)
+    scored = suite_folder(folder) / "mmlu:model=helmeff_a,subject=x"
+    scored.mkdir(parents=True)
+    (scored / "helmeff.json").write_text(json.dumps({"target": target}))
+    (scored / "run_spec.json").write_text(
+        json.dumps({"name": scored.name, "model": "helmeff/a", "other": "helmeff/ab"})
+    )
+    return folder
+
+
+@pytest.mark.parametrize("way", ["merge", "trials.csv"])
+@pytest.mark.parametrize("name", ["api", "vllm", "halfway", "imported"])
+def test_a_released_run_comes_back_as_it_was(tmp_path, name, way):
+    run = shutil.copytree(RELEASED / name, tmp_path / "run")
+    again = through(way, run, tmp_path)
+    assert read_trials(again).sort_by("trial_id").equals(read_trials(run).sort_by("trial_id"))
+    for target, record in manifest(run)["targets"].items():
+        now = manifest(again)["targets"][target]
+        assert (now["settings"], now["environment"], now["state"]) == (
+            record["settings"],
+            record["environment"],
+            record["state"],
+        )
+    assert manifest(again)["merged"][-1]["config"] == manifest(run)["config"]
+
+
+@pytest.mark.parametrize("way", ["merge", "trials.csv"])
+def test_gpus_scale_and_prices_give_the_same_cost(tmp_path, way):
+    run = run_of(tmp_path / "run", table_of(grid_samples(0), target="=a", tp=8), device="A100", gpus=24, scale=3)
+    edit_manifest(run, lambda edited: edited["prices"].update(A100={"usd_per_hour": 1.25}))
+    before, after = (
+        helmeff_ray.predict(one, prompt_tokens=64, output_tokens=8).to_pylist()
+        for one in (run, through(way, run, tmp_path))
+    )
+    assert after[0] | {"run": None} == before[0] | {"run": None} and after[0]["gpus"] == 24
+    assert after[0]["cost_usd"] == pytest.approx(after[0]["runtime_s"] * 24 * 1.25 / 3600)
+
+
+@pytest.mark.parametrize("way", ["merge", "folder", "stages.csv"])
+def test_stages_limits_spending_logs_and_scores_come_back(tmp_path, way):
+    run = loaded(tmp_path / "run", kv_cache_tokens=99, device="H100")
+    again = through(way, run, tmp_path)
+    assert manifest(again)["targets"] == manifest(run)["targets"] and load_rows(again) == load_rows(run)
+    assert Ledger(again).usd == {"a": 0.25} and (again / "logs/a.log").read_text() == "run"
+    assert [read_notes(folder).target for folder in suite_folder(again).iterdir()] == ["a"]
+
+
+def test_a_target_that_is_kept_apart_takes_its_files_along(cli, tmp_path):
+    out = tmp_path / "both"
+    result = cli("import", loaded(tmp_path / "one"), loaded(tmp_path / "two", 0.5), "--out", out)
+    assert "kept apart as a/two" in result.err and list(stages(out, "a/two")) == ["s", "rate-3"]
+    assert {row["target"] for row in load_rows(out)} == {"a", "a/two"}
+    assert Ledger(out).usd == {"a": 0.25, "a/two": 0.5} and (out / "logs/a.two.log").read_text() == "two"
+    scored = suite_folder(out) / "mmlu:model=helmeff_a.two,subject=x"
+    spec = {"name": scored.name, "model": "helmeff/a.two", "other": "helmeff/ab"}
+    assert read_notes(scored).target == "a/two" and json.loads((scored / "run_spec.json").read_text()) == spec
+    assert "Import each file or run once" in cli("import", tmp_path / "two", "--out", out).err
+    assert Ledger(out).usd["a/two"] == 0.5
+
+
+@pytest.mark.parametrize(("sequences", "targets"), [(8, {"a": 4}), (16, {"a": 2, "a/two": 2})])
+def test_one_set_up_shares_its_stages_unless_its_limits_differ(tmp_path, sequences, targets):
+    runs = [loaded(tmp_path / "one", max_sequences=8), loaded(tmp_path / "two", 0.5, max_sequences=sequences)]
+    for run in runs:
+        edit_manifest(run, lambda edited: edited["targets"]["a"]["settings"].update(backend="vllm"))
+    table = helmeff_ray.import_(runs, out=tmp_path / "both").to_pylist()
+    assert {row["target"]: row["stages"] for row in table} == targets and len(load_rows(tmp_path / "both")) == 42
+    assert len(list((tmp_path / "both/scores").rglob("helmeff.json"))) == 2
+
+
+def test_two_sweeps_of_one_set_up_are_pooled_and_a_repeat_is_refused(cli, tmp_path):
+    first = shutil.copytree(RELEASED / "transformers", tmp_path / "first")
+    second = shutil.copytree(first, tmp_path / "second")
+    assert "merged already" in cli("import", first, second, "--out", tmp_path / "both").err
+    later = read_trials(second)
+    moved = pc.add(later["started_at"], pa.scalar(timedelta(days=1)))
+    shutil.rmtree(second / "trials")
+    with RunWriter(second) as writer:
+        writer.save_together(later.set_column(later.column_names.index("started_at"), "started_at", moved))
+    assert "has the same set-up" in cli("import", first, second, "--out", tmp_path / "both").err
+    merged = rows(tmp_path / "both")
+    assert len({row["trial_id"] for row in merged}) == len(merged) == 2 * len(later)
+    assert list(manifest(tmp_path / "both")["targets"]) == list(manifest(first)["targets"])
+
+
+def test_a_second_export_leaves_nothing_of_the_first(tmp_path):
+    helmeff_ray.export(loaded(tmp_path / "one"), to="csv", out=tmp_path / "sheets")
+    again = through("folder", run_of(tmp_path / "two", table_of(grid_samples(0))), tmp_path)
+    assert list(manifest(again)["targets"]) == ["two"] and not (again / "spending.jsonl").exists()
+
+
+def test_stages_need_their_rows_and_are_not_for_helm(cli, tmp_path):
+    run = loaded(tmp_path / "run")
+    assert "only stages of load" in cli("export", run, "--to", "helm", "--out", tmp_path / "helm").err
+    helmeff_ray.export(run, to="csv", out=tmp_path / "sheets")
+    (tmp_path / "sheets/load.csv").unlink()
+    assert "load.csv beside it has no rows" in cli("import", tmp_path / "sheets", "--out", tmp_path / "again").err
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        [(8, 2), (9, 3)],
+        np.array([[8, 2], [9, 3]]),
+        [{"isl": 8, "usage": {"output_tokens": 2}}, {"isl": 9, "usage": {"output_tokens": 3}, "note": "x"}],
+        {"prompt_tokens": [8.0, 9.0], "output_tokens": ["2", "3"]},
+        pa.table({"prompt_tokens": [8, 9], "output_tokens": [2, 3]}),
+    ],
+)
+def test_a_workload_in_memory(given):
+    workload, _ = read_workload(InMemory(given), {})
+    assert (list(workload.prompt_tokens), list(workload.output_tokens)) == ([8, 9], [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [([], "no rows"), ([(1, 2, 3)], "takes a path"), (7, "takes a path"), ([(8, 2), (-1, 2)], "row 1")],
+)
+def test_a_workload_in_memory_that_is_none(given, cause):
+    with pytest.raises(InputError, match=cause):
+        read_workload(InMemory(given), {})
