@@ -8,7 +8,10 @@ import subprocess
 import pytest
 
 import helmeff_ray
-from helmeff_ray.config.schema import Budget, Cluster, Model, Sampling
+from helmeff_ray.config.schema import Budget, Cluster, Grid, Model, Sampling
+from helmeff_ray.config.load_test import LoadTest
+from helmeff_ray.config.score import Score
+from helmeff_ray.store.stages import LOAD_ROWS
 from helmeff_ray.config.slurm import Slurm
 from helmeff_ray.resources import config_groups
 from helmeff_ray.store.schema import TRIALS
@@ -24,7 +27,8 @@ def blocks(page, language):
 
 @pytest.fixture
 def beside_the_example(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "results/example", tmp_path / "results/example")
+    for name in ("example", "h200"):
+        shutil.copytree(ROOT / "results" / name, tmp_path / "results" / name)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "results/example"
 
@@ -51,8 +55,8 @@ def test_the_other_commands_have_real_flags():
 
 def test_every_key_and_column_is_documented_and_every_link_leads_somewhere():
     text = "".join(page.read_text() for page in PAGES)
-    names = [name for section in (Model, Sampling, Budget, Cluster, Slurm) for name in section.model_fields]
-    assert [name for name in [*names, *TRIALS.names] if not re.search(rf"[`.]{name}\b", text)] == ["policy"]
+    names = [name for section in (Model, Sampling, Budget, Cluster, Slurm, Grid, LoadTest, Score) for name in section.model_fields]
+    assert [name for name in [*names, *TRIALS.names, *LOAD_ROWS.names] if not re.search(rf"[`.]{name}\b", text)] == ["policy"]
     for page in PAGES:
         for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), link
@@ -71,6 +75,8 @@ def test_format_version_1_opens_whole(beside_the_example):
 
 NEEDS = {
     ("sweep", "api"): ["model.api.provider=vllm", "model.api.id=m"],
+    ("sweep", "load"): ["model=llama3_2_1b", "load.rate=1"],
+    ("sweep", "serving"): ["model=llama3_2_1b"],
     ("sweep", "replay"): ["model.replay.source=results/example"],
     ("grid", "recorded"): ["+sweep=replay", "model.replay.source=results/example"],
 }
@@ -89,3 +95,10 @@ def test_every_shipped_config_goes_through_the_command_line(cli, beside_the_exam
         )
         result = cli("plan", *words, *NEEDS.get((group, name), []), "--format", "json")
         assert result.code == 0 and result.json, f"{name}: {result.err}"
+
+
+def test_help_lists_every_verb_under_one_purpose():
+    from helmeff_ray.cli.parser import _build
+
+    parser, verbs = _build()
+    assert sorted(re.findall(r"^  ([a-z]+) {2,}\S", parser.description, re.MULTILINE)) == sorted(verbs)

@@ -14,11 +14,22 @@ from helmeff_ray.cli.flags.common import (
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.resources import config_groups
 
+_PURPOSE = "How long an LLM request takes, what it costs, and how many GPUs it needs. With no verb, it means `run`."
+_PURPOSES = {
+    "get ready to measure": ("plan", "fetch", "doctor"),
+    "measure": ("run", "submit", "status", "import"),
+    "how long does a request take, and what does it cost": ("predict", "estimate", "fit", "utilization", "hardware"),
+    "how many GPUs does my traffic need": ("capacity", "simulate", "stages"),
+    "which is better, and did it get worse": ("compare", "tradeoff"),
+    "share the results": ("report", "export"),
+}
 _EXAMPLES = """examples:
   helmeff +sweep=quick
   helmeff +sweep=helm model=[gpt2,facebook/opt-125m] run_dir=results/mine
   helmeff plan +sweep=full cluster.accelerator=H100
   helmeff predict results/mine --prompt-tokens 500 --output-tokens 50
+  helmeff +sweep=serving model=llama3_1_8b run_dir=results/probe
+  helmeff capacity results/probe --workload trace.csv --first-token-s 1 --token-s 0.05 --rate 100
 
 exit codes: 0 done, 1 a target or a check failed, or a regression, 2 bad input, 75 stopped early and resumable"""
 HYDRA_FLAGS = ("multirun", "cfg", "package", "info", "resolve")
@@ -70,18 +81,18 @@ def _whole_numbers(text: str) -> list[int]:
 def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = _Parser(
         prog="helmeff",
-        description="How long an LLM request takes, and what it costs. With no verb, it means `run`.",
+        usage="helmeff [VERB] [+sweep=NAME] [key=value ...] [flags]",
         epilog=f"{_groups()}\n\n{_EXAMPLES}",
     )
     parser.add_argument("--version", action="store_true", help="print the version")
     parser.add_argument(
         "-sc", "--shell-completion", metavar="install=bash", help="print a script for the shell to eval"
     )
-    subparsers = parser.add_subparsers(title="verbs", metavar="VERB")
+    subparsers = parser.add_subparsers(metavar="VERB", help=argparse.SUPPRESS, prog="helmeff")
 
     def verb(name: str, summary: str, sweep: bool = False, run: bool = False) -> argparse.ArgumentParser:
         added: argparse.ArgumentParser = subparsers.add_parser(
-            name, help=summary, description=summary, epilog=_groups() if sweep else None
+            name, description=summary, epilog=_groups() if sweep else None
         )
         if sweep:
             added.add_argument("words", nargs="*", metavar="+sweep=NAME | key=value")
@@ -147,7 +158,16 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     stages.add_argument("--token-s", type=float, metavar="S", help="likewise, on the time per token")
     serving.add_simulate_flags(verb("simulate", "what a stage of load would show, from a probe of the server"))
     serving.add_capacity_flags(verb("capacity", "the highest rate inside latency limits, its GPUs and its price"))
-    return parser, dict(subparsers.choices)
+    verbs = dict(subparsers.choices)
+    parser.description = f"{_PURPOSE}\n\n{_by_purpose(verbs)}"
+    return parser, verbs
+
+
+def _by_purpose(verbs: dict[str, argparse.ArgumentParser]) -> str:
+    return "\n\n".join(
+        "\n".join([f"{purpose}:", *(f"  {name:<13}{verbs[name].description}" for name in names)])
+        for purpose, names in _PURPOSES.items()
+    )
 
 
 def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
