@@ -8,7 +8,7 @@ from helmeff_ray.backends.api.reading import read_exchange
 from helmeff_ray.sweep.measurement import Measurement
 
 # The first token is among a stream's first events, and its end, its counts and any error among the last.
-_HEAD_CHUNKS, _TAIL_CHUNKS = 4, 5
+_HEAD_CHUNKS, _TAIL_CHUNKS = 2, 3
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 
 
