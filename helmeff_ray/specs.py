@@ -38,6 +38,8 @@ class Option(TypedDict):
     takes_list: bool
     # Empty where it is not one of a few words.
     choices: list[str]
+    # Whether a plugin can add to them.
+    takes_others: bool
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from helmeff_ray.specs import Option
 
-_ANYTHING = Option(takes_list=True, choices=[])
+_ANYTHING = Option(takes_list=True, choices=[], takes_others=True)
 
 
 def of_vllm(model_type: str) -> dict[str, Option]:
@@ -68,4 +68,5 @@ def _option(annotation: Any) -> Option:
     literals = [kind for kind in kinds if typing.get_origin(kind) is typing.Literal]
     choices = [str(choice) for kind in literals for choice in typing.get_args(kind)]
     is_single = all(kind in literals or kind in (bool, int, float, str) for kind in kinds)
-    return Option(takes_list=not is_single, choices=choices if len(literals) == len(kinds) else [])
+    is_word = all(kind in literals or kind is str for kind in kinds)
+    return Option(takes_list=not is_single, choices=choices if is_word else [], takes_others=str in kinds)

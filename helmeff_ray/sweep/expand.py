@@ -106,7 +106,7 @@ def _check_entry(name: str, model: Model, config: Config) -> None:
     if is_endpoint and not (model.url and model.id):
         raise InputError(
             f"An endpoint needs model.{name}.id=MODEL, and model.{name}.url=http://HOST:PORT/v1 or "
-            f"model.{name}.provider=NAME."
+            f"model.{name}.provider=NAME.{' Or serve a model in its place: model=NAME.' * config.needs_servers}"
         )
     if model.url and not is_endpoint:
         raise InputError(f"model.{name}.url goes with one of these backends: {', '.join(dialects())}.")

@@ -30,23 +30,26 @@ class _Asker:
 
 
 def check_engine_options(targets: Sequence[Target]) -> None:
-    unchecked = []
+    notes = []
     for target in targets:
         spec = target.spec
         if not (isinstance(spec, EngineSpec) and spec.options_path and target.options_for_engine):
             continue
         if spec.extra and importlib.util.find_spec(spec.extra) is None:
-            unchecked.append((target.name, f"its engine options are not checked, as {spec.name} is not installed here"))
+            notes.append((target.name, f"its engine options are not checked, as {spec.name} is not installed here"))
             continue
         try:
             known = _known_options(spec.options_path, "" if spec.extra else str(target.model_config.get("model_type")))
         except (ChildDied, TimeoutError) as error:
-            unchecked.append((target.name, f"its engine options are not checked, as {spec.name} fails here ({error})"))
+            notes.append((target.name, f"its engine options are not checked, as {spec.name} fails here ({error})"))
             continue
         for name, value in target.options_for_engine.items():
             if problem := _problem(target, name, value, known):
                 raise InputError(f"{target.name}: {problem}")
-    warn_once(unchecked)
+            if known[name]["takes_others"] and _is_no_choice(value, known[name]):
+                hint = suggest(str(value), known[name]["choices"])
+                notes.append((target.name, f"engine.{name}={value} works only if a plugin adds it. {hint}"))
+    warn_once(notes)
 
 
 @functools.cache
@@ -60,7 +63,7 @@ def _known_options(path: str, model_type: str) -> dict[str, Option]:
             child.kill()
 
     versions = [found.version for name in _ENGINE_PACKAGES for found in importlib.metadata.distributions(name=name)]
-    return remembered("engine-options", [path, model_type, versions], ask)
+    return remembered("engine-options", [path, model_type, versions, list(Option.__annotations__)], ask)
 
 
 def _problem(target: Target, name: str, value: Any, known: dict[str, Option]) -> str | None:
@@ -71,9 +74,13 @@ def _problem(target: Target, name: str, value: Any, known: dict[str, Option]) ->
     if isinstance(value, list) and not option["takes_list"]:
         words = " ".join(f"model.{target.model}.variants.{_as_name(one)}.engine.{name}={one}" for one in value[:2])
         return f"engine.{name} takes one value. To measure several, make each a variant: {words}"
-    if option["choices"] and value is not None and str(value) not in option["choices"]:
+    if _is_no_choice(value, option) and not option["takes_others"]:
         return f"engine.{name} cannot be {value}. {suggest(str(value), option['choices'])}"
     return None
+
+
+def _is_no_choice(value: Any, option: Option) -> bool:
+    return bool(option["choices"]) and value is not None and str(value) not in option["choices"]
 
 
 def _as_name(value: Any) -> str:

@@ -36,7 +36,7 @@ def warn_once(notes: Iterable[tuple[str, str | None]]) -> None:
         if note:
             targets.setdefault(note.rstrip("."), []).append(target)
     for note, names in targets.items():
-        log.warning("%s: %s.", listing(list(dict.fromkeys(names)), 4), note)
+        log.warning("%s: %s%s", listing(list(dict.fromkeys(names)), 4), note, "" if note.endswith("?") else ".")
 
 
 def listing(names: list[str], most: int) -> str:

@@ -147,7 +147,8 @@ def test_cfg_and_info_print_and_measure_nothing(cli, tmp_path, monkeypatch):
 )
 @pytest.mark.cluster
 def test_bash_completes(line, words):
-    script = f'eval "$(helmeff -sc install=bash)"; COMP_LINE="{line}" COMP_POINT=99 _helmeff helmeff; echo "${{COMPREPLY[@]}}"'
+    script = 'eval "$(helmeff -sc install=bash)"; '
+    script += f'COMP_LINE="{line}" COMP_POINT=99 _helmeff helmeff; echo "${{COMPREPLY[@]}}"'
     path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
     assert subprocess.check_output(["bash", "-c", script], env={"PATH": path}, text=True).strip() == words
 

@@ -97,11 +97,12 @@ def test_quantization_as_an_engine_option_and_options_that_the_engine_lacks(cli)
         ("kv_cach_dtype=fp8", "Did you mean kv_cache_dtype?"),
         ("kv_cache_dtype=[auto,fp8]", "model.llama3_1_8b.variants.fp8.engine.kv_cache_dtype=fp8"),
         ("max_num_seqs=[8,16]", "variants.16.engine"),
-        ("kv_cache_dtype=float7", "cannot be float7"),
+        ("scheduling_policy=lifo", "cannot be lifo"),
     ]:
         for verb in (["plan"], ["submit", "--dry-run"]):
             result = cli(*verb, "model=llama3_1_8b", "model.llama3_1_8b.tp=1", f"model.llama3_1_8b.engine.{option}")
             assert result.code == 2 and advice in result.err
+    assert "only if a plugin" in plan(cli, *words, "model.llama3_1_8b.engine.kv_cache_dtype=fp8_e4m4").err
     served = ["+sweep=serving", "model=llama3_1_8b", "model.llama3_1_8b.engine.chat_template=own.jinja"]
     assert cli("plan", *served).code == 0
 

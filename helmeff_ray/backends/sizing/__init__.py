@@ -30,18 +30,13 @@ def anatomy_of(fields: Mapping[str, Any]) -> Anatomy:
         raise Unsizable("its config names no model_type")
     found = _shipped_sizes().get(fingerprint(fields))
     if found is None:
-        versions = [importlib.metadata.version(name) for name in ("transformers", "helmeff_ray")]
-        found = remembered("sizes", [versions, fields], lambda: dissected(fields))
-    if isinstance(found, str):
-        raise Unsizable(found)
+        question = [fields, importlib.metadata.version("transformers"), list(Anatomy.__annotations__)]
+        found = remembered("sizes", question, lambda: dissected(fields))
     return ANATOMY.validate_python(found)
 
 
 def dissected(fields: Mapping[str, Any]) -> Any:
-    """As JSON: the anatomy, or the reason why there is none."""
+    """As JSON."""
     from helmeff_ray.backends.sizing.meta_device import dissect
 
-    try:
-        return ANATOMY.dump_python(dissect(fields), mode="json")
-    except Unsizable as error:
-        return str(error)
+    return ANATOMY.dump_python(dissect(fields), mode="json")
