@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -44,16 +44,17 @@ class LoadJob(ServiceJob):
     def __init__(
         self,
         source: Traffic | None,
+        turns: Mapping[str, asyncio.Lock],
         recorder: Recorder,
         allowance: Allowance,
         executor: Executor,
         config: Config,
         text: PromptText,
     ) -> None:
-        """`source` gives the lengths; None for a probe."""
+        """`source` gives the lengths; None for a probe. `turns` has a lock for each host, which all jobs share."""
         super().__init__(recorder, allowance, executor, config, text)
         assert config.load is not None
-        self._load, self._source = config.load, source
+        self._load, self._source, self._turns = config.load, source, turns
         self._context_tokens = self.target.context_tokens
         self._requests_before = self._requests_now = self._requests_expected = 0
         # The stages that were played in this start, whether or not the budget cut them short.
@@ -97,6 +98,13 @@ class LoadJob(ServiceJob):
         stages, identity = self.record.stages, identity_of(stage)
         names = (stage.name if number == 1 else f"{stage.name}#{number}" for number in itertools.count(1))
         return replace(stage, name=next(name for name in names if name not in stages or stages[name].asked == identity))
+
+    async def _work(self) -> Ending:
+        """Two targets on one host may be one server, and would each measure the other's load too."""
+        if self.target.endpoint is None:
+            return await super()._work()
+        async with self._turns[self.target.endpoint.host]:
+            return await super()._work()
 
     async def _use(self, access: Access) -> Ending:
         endpoint = access.target.endpoint

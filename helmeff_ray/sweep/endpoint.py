@@ -58,10 +58,10 @@ class Endpoint:
 
     @property
     def is_paid(self) -> bool:
-        """By its price; or without one, if it is a host elsewhere that the config names a key for."""
+        """By its price. Without one, a host elsewhere that has TLS or a key of its own is taken to be."""
         if self.price:
             return self.price.of(1, 1) > 0
-        return self.key_required and not _is_local(self.url)
+        return (self.key_required or self.url.startswith("https")) and not _is_local(self.url)
 
 
 def _is_local(url: str) -> bool:

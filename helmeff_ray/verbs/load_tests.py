@@ -1,7 +1,9 @@
 """`+sweep=load` and `+sweep=serving`: their checks, their most, and their closing tables."""
 
+import asyncio
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,13 +38,16 @@ def prepare(config: Config, targets: Sequence[Target]) -> JobFactory:
     warn_once(notes)
     for stage in _stages(config):
         warn_once((target.name, _past_the_context(target, stage)) for target in targets)
-    return functools.partial(LoadJob, source)
+    return functools.partial(LoadJob, source, defaultdict(asyncio.Lock))
 
 
 def _require_loadable(target: Target, config: Config) -> None:
     endpoint, budget = target.endpoint, config.budget
     if endpoint and endpoint.is_paid and not target.skip_reason and not (budget.usd or budget.requests):
-        raise InputError(f"{target.name}: load on a paid provider needs a limit. Set budget.usd or budget.requests.")
+        raise InputError(
+            f"{target.name}: load on a paid provider needs a limit. Set budget.usd or budget.requests; "
+            f"or for a server of your own, give model.{target.model}.price as 0."
+        )
     if endpoint and endpoint.requests_per_minute:
         raise InputError(
             f"{target.name}: requests_per_minute would hold arrivals back from their schedule. "

@@ -154,3 +154,11 @@ def test_a_client_that_cannot_keep_up_is_flagged(cli, tmp_path):
         words = ["load.rate=10000", "load.seconds=0.2", "load.clients=1", "--format", "json"]
         result = cli(*SMALL, *at(url), *words, f"run_dir={tmp_path}")
     assert result.json[0]["client_limited"] and result.json[0]["late_p99_s"] > 0.005 and "load.clients" in result.err
+
+
+@pytest.mark.cluster
+def test_two_targets_on_one_server_take_turns(cli, tmp_path):
+    variants = [f"model.api.variants.{name}.body.user={name}" for name in "ab"]
+    with Provider() as provider:
+        assert cli(*SMALL, *at(provider.url), *variants, "load.rate=20", f"run_dir={tmp_path}").code == 0
+    assert "".join(seen.body["user"] for seen in provider.seen) == "a" * 12 + "b" * 12
