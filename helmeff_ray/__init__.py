@@ -7,6 +7,10 @@ from helmeff_ray.arguments import naming_arguments
 from helmeff_ray.errors import InputError, Stopped
 
 if TYPE_CHECKING:
+    from helmeff_ray.backends.protocol import Backend, DoesNotFit, Engine, Generation, Seat
+    from helmeff_ray.sweep.cells import Cell
+    from helmeff_ray.sweep.target import Target
+    from helmeff_ray.verbs.capacity import capacity
     from helmeff_ray.verbs.compare import compare
     from helmeff_ray.verbs.doctor import doctor
     from helmeff_ray.verbs.estimate import estimate
@@ -19,14 +23,23 @@ if TYPE_CHECKING:
     from helmeff_ray.verbs.predict import predict
     from helmeff_ray.verbs.report import report
     from helmeff_ray.verbs.run import run
+    from helmeff_ray.verbs.simulate import simulate
     from helmeff_ray.verbs.status import status
     from helmeff_ray.verbs.submit import submit
     from helmeff_ray.verbs.tradeoff import tradeoff
     from helmeff_ray.verbs.utilization import utilization
 
 __all__ = [
+    "Backend",
+    "Cell",
+    "DoesNotFit",
+    "Engine",
+    "Generation",
     "InputError",
+    "Seat",
     "Stopped",
+    "Target",
+    "capacity",
     "compare",
     "doctor",
     "estimate",
@@ -39,15 +52,22 @@ __all__ = [
     "predict",
     "report",
     "run",
+    "simulate",
     "status",
     "submit",
     "tradeoff",
     "utilization",
 ]
 
+# What a backend of the user's own is handed, gives back and raises, by its module.
+_BACKEND_TYPES = dict.fromkeys(("Backend", "DoesNotFit", "Engine", "Generation", "Seat"), "backends.protocol")
+_BACKEND_TYPES |= {"Cell": "sweep.cells", "Target": "sweep.target"}
+
 
 def __getattr__(name: str) -> Any:
     # Imported on first use: Ray, SciPy and Hydra would otherwise delay --help by seconds.
+    if name in _BACKEND_TYPES:
+        return getattr(importlib.import_module(f"helmeff_ray.{_BACKEND_TYPES[name]}"), name)
     if name in __all__:
         verb = naming_arguments(getattr(importlib.import_module(f"helmeff_ray.verbs.{name}"), name))
         return globals().setdefault(name, verb)

@@ -25,21 +25,21 @@ def probe_row(run_dir: Path, name: str, record: TargetRecord) -> tuple[dict[str,
     row |= {key: getattr(server.step, key) if server else None for key in StepTime._fields}
     row |= {f"delay_{key}": getattr(server.delay, key) if server else None for key in Delay._fields}
     row["problem"] = calibration.problem
-    warnings = [*calibration.notes, *unknown_limits(calibration)]
+    warnings = [*calibration.notes, *assumed_limits(calibration), *_unknown_limits(calibration)]
     return row, warnings + [f"nothing can be simulated: {calibration.problem}"] * (not calibration.holds)
 
 
-def unknown_limits(calibration: Calibration) -> list[str]:
-    if not calibration.holds or calibration.server is None:
-        return []
+def _unknown_limits(calibration: Calibration) -> list[str]:
     reached = {"max_sequences": calibration.reach.sequences, "kv_cache_tokens": calibration.reach.kv_tokens}
-    notes = [
-        f"its stages met no limit at {reached[limit]:,} {words}, and none is stated, so the simulator has none"
+    return [
+        f"it met no limit at {reached[limit]:,} {words} and states none; answers that need more are flagged, "
+        f"unless load.{limit} gives it"
         for limit, words in _LIMIT_NAMES.items()
-        if calibration.sources[limit] == "not reached"
+        if calibration.holds and calibration.sources[limit] == "not reached"
     ]
-    if calibration.sources["step_tokens"] == "assumed":
-        notes.append(
-            f"its stages do not show its tokens a step; {calibration.server.bounds.step_tokens:,.0f} is assumed"
-        )
-    return notes
+
+
+def assumed_limits(calibration: Calibration) -> list[str]:
+    if not calibration.holds or calibration.server is None or calibration.sources["step_tokens"] != "assumed":
+        return []
+    return [f"its stages do not show its most tokens a step, so {calibration.server.bounds.step_tokens:,} is assumed"]

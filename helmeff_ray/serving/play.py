@@ -42,13 +42,18 @@ class Served:
         return Requests(self.arrival_s, prompts, outputs, first_token_s, runtime_s, ok, np.zeros(len(ok), bool))
 
 
-def serve(server: Server, traffic: Traffic, concurrency: int | None = None, replicas: int = 1) -> Served:
-    """Requests are dealt to the replicas in turn; with `concurrency`, so are the users."""
+def serve(
+    server: Server, traffic: Traffic, concurrency: int | None = None, replicas: int = 1, until_s: float = math.inf
+) -> Served:
+    """Requests are dealt to the replicas in turn. With `concurrency` so are the users, who stop at `until_s`.
+
+    A request that no user got to has no arrival time.
+    """
     # A request for no output still takes the step that reads its prompt.
     prompts = np.maximum(traffic.prompt_tokens, 1).astype(np.int64)
     outputs = np.maximum(traffic.output_tokens, 1).astype(np.int64)
     fitting = np.flatnonzero(prompts + outputs <= server.bounds.kv_cache_tokens)
-    arrival_s = np.zeros(len(traffic)) if traffic.arrival_s is None else traffic.arrival_s.astype(float)
+    arrival_s = np.zeros(len(traffic)) if concurrency or traffic.arrival_s is None else traffic.arrival_s.astype(float)
     times = np.full((4, len(traffic)), np.nan)
     pause_s = server.delay.request_s + server.delay.prompt_token_s * float(prompts.mean())
     usages = []
@@ -59,9 +64,10 @@ def serve(server: Server, traffic: Traffic, concurrency: int | None = None, repl
         else:
             own = fitting[replica::replicas]
             arrivals = arrival_s[own].tolist()
-        one = Scheduler(server.step, server.bounds, arrivals, prompts[own].tolist(), outputs[own].tolist(), pause_s)
+        lengths = (prompts[own].tolist(), outputs[own].tolist())
+        one = Scheduler(server.step, server.bounds, arrivals, *lengths, pause_s, until_s)
         one.run()
-        arrival_s[own] = one.arrival_s
+        arrival_s[own] = one.arrival_s + [math.nan] * (len(own) - len(one.arrival_s))
         times[:, own] = one.first_token_at, one.ended_at, one.first_company, one.last_company
         usages.append(one.usage)
     return Served(traffic, arrival_s, times[0], times[1], times[2], times[3], usages)

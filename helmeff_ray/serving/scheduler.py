@@ -26,7 +26,8 @@ class Usage:
 class Scheduler:
     """Requests are numbered in the order of arrival. Each must fit the cache alone, and have a token of each kind.
 
-    With fewer arrival times than requests, those are users': each end brings the next request, `pause_s` later.
+    With fewer arrival times than requests, those are users': each end brings the next request, `pause_s` later,
+    until `until_s`.
     """
 
     def __init__(
@@ -37,8 +38,9 @@ class Scheduler:
         prompts: list[int],
         outputs: list[int],
         pause_s: float = 0.0,
+        until_s: float = math.inf,
     ) -> None:
-        self.step, self.bounds, self.pause_s = step, bounds, pause_s
+        self.step, self.bounds, self.pause_s, self.until_s = step, bounds, pause_s, until_s
         self.arrival_s = list(arrival_s)
         # A preempted request's output so far moves from the second to the first.
         self.to_prefill, self.to_decode = list(prompts), list(outputs)
@@ -154,7 +156,7 @@ class Scheduler:
             self.context -= self.to_prefill[request] + self.to_decode[request]
             self.ended_at[request] = self.now
             self.last_company[request] = len(endings)
-            if len(self.arrival_s) < len(self.ended_at):
+            if len(self.arrival_s) < len(self.ended_at) and self.now + self.pause_s < self.until_s:
                 self.arrival_s.append(self.now + self.pause_s)
 
     def _preempt(self) -> None:

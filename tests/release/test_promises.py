@@ -21,7 +21,7 @@ def test_nothing_that_was_released_has_gone():
     today = set(interface())
     assert [line for line in released if line not in today] == []
     newly_required = {line for line in today - set(released) if line.endswith(", required")}
-    new_verbs = ("doctor",)
+    new_verbs = ("doctor", "simulate", "capacity")
     assert [line for line in newly_required if not any(verb in line for verb in new_verbs)] == []
 
 

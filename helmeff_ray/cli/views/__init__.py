@@ -1,6 +1,6 @@
 """Each verb's table, as a person reads it."""
 
-from helmeff_ray.cli.views import answers, comparisons, doctor, importing, sweeps, tradeoff
+from helmeff_ray.cli.views import answers, comparisons, doctor, importing, serving, sweeps, tradeoff
 
 VIEWS = {
     "run": sweeps.run,
@@ -19,4 +19,6 @@ VIEWS = {
     "utilization": answers.utilization,
     "hardware": answers.hardware,
     "tradeoff": tradeoff.tradeoff,
+    "simulate": serving.simulate,
+    "capacity": serving.capacity,
 }

@@ -3,7 +3,11 @@
 import pyarrow as pa
 
 from helmeff_ray import units
-from helmeff_ray.cli.output import Row, View, metadata
+from helmeff_ray.cli.output import Row, View, if_varied, metadata
+from helmeff_ray.cli.views.answers import footnotes
+
+_MOST_ROWS = 2000
+_LIMIT_NAMES = {"first_token_s": "first token", "token_s": "time per token"}
 
 
 def _limit(row: Row, name: str) -> str:
@@ -39,3 +43,144 @@ def probe(table: pa.Table) -> View:
         below.append("The check is a stage that the simulator was not fitted on.")
         below.append(f"Next: helmeff capacity {run_dir} --workload FILE --first-token-s 1 --token-s 0.05")
     return View(shown, below=below)
+
+
+def _with_interval(row: Row, name: str) -> str:
+    value, low, high = (row[f"{name}{part}_s"] for part in ("", "_low", "_high"))
+    if value is None or low is None or high is None:
+        return units.duration(value)
+    scale, unit = (1000, "ms") if value < 1 else (1, "s")
+    middle, least, most = (units.figure(scale * seconds) for seconds in (value, low, high))
+    return f"{middle} {unit} ({least}–{most})"
+
+
+def _how_checked(rows: list[Row]) -> list[str]:
+    errors = {row["target"]: row["check_error"] for row in rows if row["simulated"]}
+    checked = [f"{name} {units.percent(error)}" for name, error in errors.items() if error is not None]
+    unchecked = [name for name, error in errors.items() if error is None]
+    notes = [f"The simulator's error on a stage that it was not fitted on: {', '.join(checked)}."] * bool(checked)
+    return notes + [f"No stage has checked the simulator of {', '.join(unchecked)}."] * bool(unchecked)
+
+
+def simulate(table: pa.Table) -> View:
+    rows = table.slice(0, _MOST_ROWS).to_pylist()
+    if "arrival_s" in table.column_names:
+        return _requests(rows, len(table))
+    shown = [
+        {
+            "target": row["target"],
+            "run": if_varied(rows, row, "run", rows[0]["run"]),
+            "stage": row["stage"],
+            "replicas": if_varied(rows, row, "replicas", 1),
+            "requests/s": units.figure(row["requests_per_s"]),
+            "output tokens/s": units.figure(row["output_tokens_per_s"]),
+            "first token p50": _with_interval(row, "first_token_p50"),
+            "first token p95": _with_interval(row, "first_token_p95"),
+            "token p50": _with_interval(row, "token_p50"),
+            "token p95": _with_interval(row, "token_p95"),
+            "within limits": units.percent(row["share_within_limits"]),
+            "failed": if_varied(rows, row, "failed", 0),
+            "preempted": if_varied(rows, row, "preemptions", 0),
+            "note": ", ".join(name for name in ("overloaded", "extrapolated") if row[name]),
+        }
+        for row in rows
+    ]
+    return View(shown, above=["Simulated, not measured.", ""], below=["", *_how_checked(rows)])
+
+
+def _requests(rows: list[Row], count: int) -> View:
+    shown = [
+        {
+            "target": row["target"],
+            "stage": if_varied(rows, row, "stage", rows[0]["stage"]),
+            "arrival": f"{row['arrival_s']:,.3f} s",
+            "prompt": f"{row['prompt_tokens']:,}",
+            "output": f"{row['output_tokens']:,}",
+            "first token": units.duration(row["first_token_s"]),
+            "token": units.duration(row["token_s"]),
+            "runtime": units.duration(row["runtime_s"]),
+            "status": if_varied(rows, row, "status", "ok"),
+        }
+        for row in rows
+    ]
+    more = f"The first {len(rows):,} of {count:,} rows; --format csv gives them all."
+    return View(shown, above=["Simulated, not measured.", ""], below=["", more] if count > len(rows) else [])
+
+
+def _highest_rate(row: Row) -> str:
+    if not row["max_rate"]:
+        return "0" if row["simulated"] else ""
+    rate, low, high = (units.figure(row[f"max_rate{part}"]) for part in ("", "_low", "_high"))
+    return f"{rate} ({low}–{high})"
+
+
+def _replicas(row: Row) -> str:
+    count, low, high = (row[f"replicas{part}"] for part in ("", "_low", "_high"))
+    if count is None:
+        return ""
+    if high is None:
+        return f"{count:,} (or more)"
+    return f"{count:,}" if low == high else f"{count:,} ({low or count:,}–{high:,})"
+
+
+def _cause(row: Row) -> str:
+    limit = _LIMIT_NAMES.get(row["limited_by"], row["limited_by"] or "")
+    return f"{limit}: {row['bottleneck']}" if row["bottleneck"] else limit
+
+
+def _break_even(row: Row) -> str:
+    if row["break_even_rate"] is None:
+        return f"{row['target']} costs more than {row['break_even_against']} at any volume."
+    rate, millions = units.figure(row["break_even_rate"]), units.figure(row["break_even_tokens_per_day"] / 1e6)
+    return (
+        f"One replica of {row['target']} is cheaper than {row['break_even_against']} "
+        f"from a mean of {rate} requests a second, or {millions} million tokens a day."
+    )
+
+
+def _remark(row: Row) -> str:
+    if not row["simulated"] and row["usd_per_million_tokens"] is not None:
+        return f"{row['target']} is priced by the token. Whether it is inside the limits is not known."
+    return f"{row['target']}: {row['problem']}."
+
+
+def capacity(table: pa.Table) -> View:
+    rows = table.to_pylist()
+    first = rows[0]
+    shown = [
+        {
+            "target": row["target"],
+            "run": if_varied(rows, row, "run", first["run"]),
+            "device": row["device"] or "",
+            "requests/s a replica": _highest_rate(row),
+            "limited by": _cause(row),
+            "$/M tokens": units.dollars(row["usd_per_million_tokens"]),
+            "$/M output": units.dollars(row["usd_per_million_output_tokens"]),
+            "replicas": _replicas(row),
+            "GPUs": f"{row['gpus']:,}" if row["gpus"] else "",
+            "$/hour": units.dollars(row["usd_per_hour"]),
+            "extrapolated": "yes" * row["extrapolated"],
+        }
+        for row in rows
+    ]
+    arrivals = "Poisson" if metadata(table, "arrivals") == "poisson" else "evenly spaced"
+    above = [
+        f"Simulated, not measured: {arrivals} arrivals, with percentile {first['percentile']:g} inside the limits."
+    ]
+    if first["rate"]:
+        peak = ", the workload's busiest minute" * first["rate_is_peak"]
+        above.append(f"Replicas are for {units.figure(first['rate'])} requests a second{peak}.")
+    below = [_remark(row) for row in rows if row["problem"]]
+    below += [_break_even(row) for row in rows if row["break_even_against"]]
+    if unpriced := [row["target"] for row in rows if row["max_rate"] and row["usd_per_million_tokens"] is None]:
+        below.append(f"No price is known for {', '.join(unpriced)}: give --prices, with `NAME: {{usd_per_hour: USD}}`.")
+    if any(row["max_rate"] and row["usd_per_million_tokens"] for row in rows):
+        below.append("A million tokens are priced with every replica at its highest rate.")
+    below += [*_price_dates(rows), *_how_checked(rows)]
+    if commands := [row["check_command"] for row in rows if row["check_command"]]:
+        below += ["", "To check one replica:", *(f"  {command}" for command in commands)]
+    return View(shown, above=[*above, ""], below=["", *below])
+
+
+def _price_dates(rows: list[Row]) -> list[str]:
+    return footnotes([row | {"energy_source": None} for row in rows])

@@ -1,0 +1,212 @@
+"""The highest rate that one replica takes inside latency limits, and the replicas that a trace needs."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from helmeff_ray import units
+from helmeff_ray.serving.calibration.calibrate import Calibration
+from helmeff_ray.serving.play import serve
+from helmeff_ray.serving.scheduler import Usage
+from helmeff_ray.serving.server import Server
+from helmeff_ray.serving.simulation import (
+    STEADY_REQUESTS,
+    beyond_reach,
+    doubted,
+    saturation_rate,
+    server_of,
+    simulate_stage,
+    taken,
+)
+from helmeff_ray.serving.stage_summary import Limits, Requests
+from helmeff_ray.sweep.traffic import Traffic
+
+# Nearer to saturation, a queue takes longer to settle than any simulation runs.
+_MOST_LOAD = 0.97
+_PRECISION = 0.005
+# Below this share of saturation, requests hardly ever meet.
+_LEAST_LOAD = 1e-4
+# The first requests find the server empty.
+_WARM_UP_SHARE = 0.05
+# A limit that held up the queue for this share of the time is the bottleneck.
+_BINDING_SHARE = 0.01
+PEAK_WINDOW_S = 60.0
+_MOST_PEAK_REQUESTS = 20_000
+_CURVE_LOADS, _CURVE_REQUESTS = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.86, 0.92, _MOST_LOAD), 3000
+
+
+class Goal(NamedTuple):
+    """This percentile of each time must lie inside its limit."""
+
+    limits: Limits
+    percentile: float = 95
+
+    def times(self, requests: Requests) -> Limits:
+        """A request that failed lies above every limit. None where no request has a second token."""
+
+        def at_percentile(times: np.ndarray) -> float | None:
+            times = np.where(requests.ok, times, np.inf)
+            times = times[~np.isnan(times)]
+            return float(np.percentile(times, self.percentile, method="inverted_cdf")) if len(times) else None
+
+        return Limits(at_percentile(requests.first_token_s), at_percentile(requests.token_s))
+
+    def missed(self, requests: Requests) -> list[str]:
+        """The names of the limits."""
+        pairs = zip(Limits._fields, self.times(requests), self.limits, strict=True)
+        return [name for name, seconds, limit in pairs if limit and seconds and seconds > limit]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Of one replica. Rates are in requests a second, and 0 where no rate is inside the limits."""
+
+    max_rate: float
+    max_rate_low: float
+    max_rate_high: float
+    saturation_rate: float
+    # The name of a limit, or "throughput"; and the part of the server that is used up there.
+    limited_by: str
+    bottleneck: str | None
+    # At the goal's percentile and `max_rate`; of an idle server, where that is 0.
+    times: Limits
+    mean_runtime_s: float | None = None
+    problem: str | None = None
+    # Where it goes beyond what was measured.
+    extrapolations: list[str] = field(default_factory=list)
+
+
+def capacity_of(calibration: Calibration, lengths: Traffic, goal: Goal, constant: bool = False) -> Capacity:
+    """For Poisson arrivals, or `constant` ones."""
+    server = server_of(calibration)
+    # The same requests at every rate, so that latency rises smoothly with it.
+    unit = lengths.at_rate(1, STEADY_REQUESTS, np.random.default_rng(0), constant)
+    saturation = saturation_rate(server, lengths)
+    high, rate, low = (
+        _highest_rate(one, unit, goal, saturation * server.step.base_s / one.step.base_s)
+        for one in (doubted(calibration)[0], server, doubted(calibration)[1])
+    )
+    if not rate:
+        idle = serve(server, unit, concurrency=1)
+        requests = idle.as_seen(server.delay)
+        missed = goal.missed(requests) or [name for name in Limits._fields if getattr(goal.limits, name)]
+        problem = _why_never(server, requests, goal, missed[0])
+        extrapolations = beyond_reach(calibration, lengths, idle.usages)
+        return Capacity(0, 0, high, saturation, missed[0], None, goal.times(requests), None, problem, extrapolations)
+
+    requests, usage = _at_rate(server, unit, rate)
+    beyond, usage_beyond = _at_rate(server, unit, rate * (1 + 2 * _PRECISION))
+    is_saturated = rate >= _MOST_LOAD * saturation * (1 - _PRECISION)
+    limited_by = "throughput" if is_saturated else (goal.missed(beyond) or [_tightest(goal, requests)])[0]
+    return Capacity(
+        rate,
+        min(low, rate),
+        max(high, rate),
+        saturation,
+        limited_by,
+        _bottleneck(usage_beyond, limited_by),
+        goal.times(requests),
+        float(np.nanmean(requests.runtime_s)),
+        extrapolations=beyond_reach(calibration, lengths, [usage]),
+    )
+
+
+def _at_rate(server: Server, unit: Traffic, rate: float) -> tuple[Requests, Usage]:
+    assert unit.arrival_s is not None
+    served = serve(server, replace(unit, arrival_s=unit.arrival_s / rate))
+    return taken(served.as_seen(server.delay), slice(round(_WARM_UP_SHARE * len(unit)), None)), served.usages[0]
+
+
+def _highest_rate(server: Server, unit: Traffic, goal: Goal, saturation: float) -> float:
+    def meets(rate: float) -> bool:
+        return not goal.missed(_at_rate(server, unit, rate)[0])
+
+    low, high = _LEAST_LOAD * saturation, _MOST_LOAD * saturation
+    if not saturation or not meets(low):
+        return 0.0
+    if meets(high):
+        return high
+    while high > low * (1 + _PRECISION):
+        middle = (low + high) / 2
+        low, high = (middle, high) if meets(middle) else (low, middle)
+    return low
+
+
+def _tightest(goal: Goal, requests: Requests) -> str:
+    pairs = zip(Limits._fields, goal.times(requests), goal.limits, strict=True)
+    return max(((seconds or 0) / limit, name) for name, seconds, limit in pairs if limit)[1]
+
+
+def _bottleneck(usage: Usage, limited_by: str) -> str:
+    # A full batch makes requests wait, but makes no token slower.
+    if limited_by != "token_s" and max(usage.cache_full_s, usage.seats_full_s) > _BINDING_SHARE * usage.busy_s:
+        return "KV cache" if usage.cache_full_s > usage.seats_full_s else "sequences"
+    return "prefill" if limited_by == "first_token_s" or usage.prefill_s > usage.busy_s / 2 else "decoding"
+
+
+def _why_never(server: Server, idle: Requests, goal: Goal, limit: str) -> str:
+    seconds = getattr(goal.times(idle), limit)
+    if math.isinf(seconds):
+        cache = server.bounds.kv_cache_tokens
+        return f"{1 - idle.ok.mean():.0%} of the requests are larger than its KV cache of {cache:,.0f} tokens"
+    what = "first tokens" if limit == "first_token_s" else "times per token"
+    return (
+        f"even an idle server misses the limit of {units.duration(getattr(goal.limits, limit))}: "
+        f"percentile {goal.percentile:g} of its {what} is {units.duration(seconds)}. More replicas do not help"
+    )
+
+
+class Peak(NamedTuple):
+    """The busiest minute of a trace."""
+
+    rate: float
+    # With what came just before, which the server is still busy with.
+    traffic: Traffic
+    # Where the minute begins in that.
+    first: int
+
+
+def peak_of(trace: Traffic) -> Peak | None:
+    """None without arrival times, and for a burst."""
+    if trace.arrival_s is None or not (span_s := float(np.ptp(trace.arrival_s))):
+        return None
+    window_s = min(PEAK_WINDOW_S, span_s * len(trace) / (len(trace) - 1))
+    ends = np.searchsorted(trace.arrival_s, trace.arrival_s + window_s)
+    first = int((ends - np.arange(len(trace))).argmax())
+    count = int(ends[first]) - first
+    start = int(np.searchsorted(trace.arrival_s, trace.arrival_s[first] - window_s))
+    start = max(start, first - _MOST_PEAK_REQUESTS)
+    kept = slice(start, first + min(count, _MOST_PEAK_REQUESTS))
+    traffic = Traffic(trace.prompt_tokens[kept], trace.output_tokens[kept], trace.arrival_s[kept])
+    return Peak(count / window_s, traffic, first - start)
+
+
+def replicas_for_peak(server: Server, peak: Peak, goal: Goal, least: int) -> int | None:
+    """A trace may be burstier than Poisson, so its busiest minute is played. None if that is too slow on any number."""
+
+    def meets(replicas: int) -> bool:
+        requests = serve(server, peak.traffic, replicas=replicas).as_seen(server.delay)
+        return not goal.missed(taken(requests, slice(peak.first, None)))
+
+    too_few, enough = least - 1, least
+    while not meets(enough):
+        if enough >= len(peak.traffic):
+            return None
+        too_few, enough = enough, 2 * enough
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if meets(middle) else (middle, enough)
+    return enough
+
+
+def latency_curve(calibration: Calibration, lengths: Traffic, limits: Limits | None = None) -> list[dict[str, Any]]:
+    """Simulated stages with their `rate`, from a light load to saturation. Empty if no request fits the server."""
+    saturation = saturation_rate(server_of(calibration), lengths)
+    rows = []
+    for rate in (load * saturation for load in _CURVE_LOADS if saturation):
+        traffic = lengths.at_rate(rate, _CURVE_REQUESTS / rate, np.random.default_rng(0))
+        row = simulate_stage(calibration, traffic, limits or Limits()).row
+        rows.append({"rate": rate, **row, "overloaded": False, "simulated": True})
+    return rows

@@ -1,0 +1,134 @@
+"""What a stage would show, with intervals, and where that goes beyond what was measured."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from helmeff_ray.serving.calibration.calibrate import Calibration
+from helmeff_ray.serving.play import Served, serve
+from helmeff_ray.serving.scheduler import Usage
+from helmeff_ray.serving.server import Server
+from helmeff_ray.serving.stage_summary import PERCENTILES, Limits, Requests, summarize
+from helmeff_ray.sweep.traffic import Traffic
+
+# Enough that a 95th percentile near the knee moves the highest rate by about 2% from seed to seed.
+STEADY_REQUESTS = 10_000
+# Step times are linear in the batch and its context, and are trusted this far past the most that was measured.
+_LENGTH_MARGIN, _BATCH_MARGIN = 1.1, 1.25
+# A flood begins with an empty cache, in which more is let in than later.
+_FILLING_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Simulated:
+    row: dict[str, Any]
+    requests: Requests
+    notes: list[str]
+
+
+def simulate_stage(
+    calibration: Calibration,
+    traffic: Traffic,
+    limits: Limits,
+    concurrency: int | None = None,
+    replicas: int = 1,
+    rate: float | None = None,
+    seconds: float = math.inf,
+) -> Simulated:
+    """`rate` is that of `traffic`, if it is steady. Users begin no request after `seconds`."""
+    server = server_of(calibration)
+    is_open_loop = concurrency is None
+
+    def played(one: Server) -> tuple[Served, Requests, dict[str, Any]]:
+        served = serve(one, traffic, concurrency, replicas, seconds)
+        requests = served.as_seen(one.delay)
+        if not is_open_loop:
+            # One that is too large fails at once, if the users got as far.
+            reached = np.arange(len(traffic)) <= np.flatnonzero(np.r_[True, requests.ok])[-1] + (concurrency or 0)
+            begun = np.flatnonzero(~np.isnan(requests.arrival_s) & reached)
+            requests = taken(requests, begun[np.argsort(requests.arrival_s[begun], kind="stable")])
+        return served, requests, summarize(requests, limits, is_open_loop)
+
+    served, requests, row = played(server)
+    faster, slower = (played(one)[2] for one in doubted(calibration))
+    for name in (f"{wait}_p{percent}" for wait in ("first_token", "token", "runtime") for percent in PERCENTILES):
+        for column, outermost in ((f"{name}_low_s", min), (f"{name}_high_s", max)):
+            bounds = [one[column] for one in (row, faster, slower)]
+            row[column] = None if None in bounds else outermost(bounds)
+    for name in ("requests_per_s", "output_tokens_per_s"):
+        rates = [one[name] or 0 for one in (row, faster, slower)]
+        row |= {f"{name}_low": min(rates), f"{name}_high": max(rates)}
+    if rate is not None and requests.ok.any():
+        # Here it is known, and need not be read from a trend.
+        row["overloaded"] = rate > replicas * saturation_rate(server, traffic)
+
+    notes = beyond_reach(calibration, traffic, served.usages)
+    row["extrapolated"] = bool(notes)
+    row["preemptions"] = sum(usage.preemptions for usage in served.usages)
+    row["most_sequences"] = max((usage.most_sequences for usage in served.usages), default=0)
+    row["most_kv_tokens"] = max((usage.most_kv_tokens for usage in served.usages), default=0)
+    if row["failed"]:
+        notes.append(f"{row['failed']:,} requests fail, since each is larger than {_cache_of(server)}")
+    if row["overloaded"]:
+        notes.append("overloaded: its queue grows, so that its latencies depend on how long the stage is")
+    return Simulated(row, requests, notes)
+
+
+def _cache_of(server: Server) -> str:
+    return f"the KV cache of {server.bounds.kv_cache_tokens:,.0f} tokens"
+
+
+def server_of(calibration: Calibration) -> Server:
+    assert calibration.server is not None and calibration.holds
+    return calibration.server
+
+
+def doubted(calibration: Calibration) -> tuple[Server, Server]:
+    """The fastest and the slowest that the server may be."""
+    server = server_of(calibration)
+    return server.slowed(1 / (1 + calibration.doubt)), server.slowed(1 + calibration.doubt)
+
+
+def taken(requests: Requests, chosen: np.ndarray | slice) -> Requests:
+    return Requests(*(getattr(requests, field.name)[chosen] for field in fields(Requests)))
+
+
+def saturation_rate(server: Server, lengths: Traffic) -> float:
+    """Requests a second that one replica gets through while there is always a queue."""
+    served = serve(server, lengths.drawn(STEADY_REQUESTS, np.random.default_rng(0)))
+    began_at = np.sort(served.first_token_at[~np.isnan(served.first_token_at)])
+    if not len(began_at):
+        return 0.0
+    (usage,) = served.usages
+    filled = round(_FILLING_SHARE * len(began_at))
+    if (usage.seats_full_s or usage.cache_full_s) and usage.most_sequences < filled and began_at[-1] > began_at[filled]:
+        # Each is let in as another ends. The last batch drains at a pace that no steady load sees.
+        return float((len(began_at) - 1 - filled) / (began_at[-1] - began_at[filled]))
+    return float(len(began_at) / np.nanmax(served.ended_at))
+
+
+def beyond_reach(calibration: Calibration, traffic: Traffic, usages: Sequence[Usage]) -> list[str]:
+    reach, notes = calibration.reach, []
+    prompts = traffic.prompt_tokens.astype(np.int64)
+    longer = (prompts > _LENGTH_MARGIN * reach.prompt_tokens) | (
+        prompts + traffic.output_tokens > _LENGTH_MARGIN * reach.request_tokens
+    )
+    if longer.any():
+        share = np.average(longer, weights=traffic.counts)
+        notes.append(
+            f"extrapolated: {f'{share:.1%}' if share >= 0.001 else 'under 0.1%'} of the requests are longer than any "
+            f"that was measured ({reach.prompt_tokens:,} tokens of prompt, {reach.request_tokens:,} in all)"
+        )
+    sizes = (
+        ("max_sequences", "sequences", reach.sequences, [usage.most_sequences for usage in usages]),
+        ("kv_cache_tokens", "tokens of KV cache", reach.kv_tokens, [usage.most_kv_tokens for usage in usages]),
+    )
+    for limit, words, measured, simulated in sizes:
+        is_unknown = calibration.sources[limit] == "not reached"
+        if (most := max(simulated, default=0)) > measured * (1 if is_unknown else _BATCH_MARGIN):
+            way_out = f"; its limit is not known, so give it as load.{limit}, or to `import`" * is_unknown
+            notes.append(f"extrapolated: up to {most:,} {words}, where {measured:,} were measured{way_out}")
+    return notes

@@ -1,0 +1,130 @@
+"""What `simulate` and `capacity` share: the targets of some runs with their calibrations, and the workload."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from helmeff_ray.analysis.models.cost_model import CostModel
+from helmeff_ray.analysis.models.fit import unfitted_model
+from helmeff_ray.errors import InputError
+from helmeff_ray.interop.traffic import read_traffic
+from helmeff_ray.serving.calibration.cache import calibration_of
+from helmeff_ray.serving.calibration.calibrate import Calibration
+from helmeff_ray.serving.outcome import assumed_limits
+from helmeff_ray.serving.stage_summary import Limits
+from helmeff_ray.store.manifest import Manifest, TargetRecord, read_manifest
+from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.verbs.answers import choose
+from helmeff_ray.verbs.question import WorkloadLike, workload_origin
+from helmeff_ray.verbs.tables import PathLike, folders, listing, warn_once
+
+HOW_TO_PROBE = (
+    "Probe a server with `helmeff +sweep=serving model=NAME`, or with `helmeff +sweep=serving model.api.url=URL "
+    "model.api.id=ID`; or import a load test's rows"
+)
+ARRIVALS = ("poisson", "constant")
+
+
+@dataclass(frozen=True)
+class StoredTarget:
+    run_dir: Path
+    manifest: Manifest
+    model: CostModel
+
+    @property
+    def name(self) -> str:
+        return self.model.target
+
+    @property
+    def record(self) -> TargetRecord:
+        return self.manifest.targets[self.name]
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        if not self.record.stages:
+            return Calibration(problem="it has no probe and no stage of load")
+        return calibration_of(self.run_dir, self.name, self.record)
+
+    def notes_on(self, traffic: Traffic) -> list[str | None]:
+        """What a reader of its simulated figures must know."""
+        return [self.record.caveat, *self.calibration.notes, *assumed_limits(self.calibration), self._too_long(traffic)]
+
+    def _too_long(self, traffic: Traffic) -> str | None:
+        settings = self.record.settings
+        stated = (
+            getattr(self.record.limits, "context_tokens", None),
+            settings.get("context_tokens"),
+            (settings.get("engine") or {}).get("max_model_len"),
+        )
+        context = min((tokens for tokens in stated if isinstance(tokens, int) and tokens > 0), default=math.inf)
+        longer = traffic.prompt_tokens.astype(np.int64) + traffic.output_tokens > context
+        if not longer.any():
+            return None
+        count = longer.sum() if traffic.counts is None else traffic.counts[longer].sum()
+        return f"it would refuse {count:,} of the requests for its context of {context:,} tokens; they are simulated"
+
+
+def stored_targets(run_dir: PathLike | Sequence[PathLike], more_runs: Sequence[PathLike]) -> list[StoredTarget]:
+    run_dirs = dict.fromkeys([*folders(run_dir), *(Path(more).expanduser() for more in more_runs)])
+    manifests = {folder: read_manifest(folder) for folder in run_dirs}
+    targets = [
+        StoredTarget(folder, manifest, unfitted_model(name, record))
+        for folder, manifest in manifests.items()
+        for name, record in manifest.targets.items()
+    ]
+    if not targets:
+        raise InputError(f"{listing(list(map(str, run_dirs)), 4)} has no targets yet. {HOW_TO_PROBE}.")
+    return targets
+
+
+def named(targets: list[StoredTarget], name: str | None) -> list[StoredTarget]:
+    """One target by its name, or all of one model's."""
+    runs = ", ".join(dict.fromkeys(str(target.run_dir) for target in targets))
+    chosen = {id(model) for model in choose([target.model for target in targets], name, runs)}
+    return [target for target in targets if id(target.model) in chosen]
+
+
+def require_a_simulator(targets: Sequence[StoredTarget]) -> None:
+    if any(target.calibration.holds for target in targets):
+        return
+    warn_once((target.name, note) for target in targets for note in target.calibration.notes)
+    reasons: dict[str, list[str]] = {}
+    for target in targets:
+        reasons.setdefault(str(target.calibration.problem), []).append(target.name)
+    why = " ".join(f"{listing(names, 4)}: {reason}." for reason, names in reasons.items())
+    lacks_data = any(target.calibration.server is None for target in targets)
+    way_out = HOW_TO_PROBE if lacks_data else "Measure the rate that you need with `helmeff +sweep=load`"
+    raise InputError(f"Nothing can be simulated. {why} {way_out}.")
+
+
+def traffic_from(workload: WorkloadLike, columns: Mapping[str, str] | None, needs_times: bool | None) -> Traffic:
+    name, origin = workload_origin(workload)
+    traffic, notes = read_traffic(origin, columns or {}, needs_times)
+    warn_once((name, note) for note in notes)
+    return traffic
+
+
+def check_number(flag: str, value: object, least: float, most: float, whole: bool = False) -> None:
+    """None passes."""
+    is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
+    if value is not None and not (is_number and least <= value <= most):  # type: ignore[operator]
+        raise InputError(f"{flag} takes a {'whole ' * whole}number from {least:,g} to {most:,.10g}, not {value!r}.")
+
+
+def limits_from(first_token_s: float | None, token_s: float | None) -> Limits:
+    check_number("--first-token-s", first_token_s, 1e-4, 86_400)
+    check_number("--token-s", token_s, 1e-4, 3600)
+    if token_s is not None and token_s >= 5:
+        warn_once([("--token-s", f"{token_s:g} is in seconds; {token_s:g} ms would be {token_s / 1000:g}")])
+    return Limits(first_token_s, token_s)
+
+
+def is_constant(arrivals: str) -> bool:
+    if arrivals not in ARRIVALS:
+        raise InputError(f"--arrivals takes {' or '.join(ARRIVALS)}, not {arrivals!r}.")
+    return arrivals == "constant"

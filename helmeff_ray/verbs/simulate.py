@@ -1,0 +1,162 @@
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from helmeff_ray.errors import InputError
+from helmeff_ray.serving.play import serve
+from helmeff_ray.serving.server import Server
+from helmeff_ray.serving.simulation import STEADY_REQUESTS, server_of, simulate_stage
+from helmeff_ray.serving.stage_summary import Requests
+from helmeff_ray.sweep.measurement import Status
+from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.verbs import servers
+from helmeff_ray.verbs.question import WorkloadLike
+from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
+
+# About a minute and a half of one core.
+MOST_REQUESTS = 2_000_000
+_MOST_REPLICAS, _MOST_USERS, _MOST_STAGES = 10_000, 100_000, 64
+# A stage of no given length has STEADY_REQUESTS, and at least so many for each replica and each user.
+_LEAST_A_REPLICA, _LEAST_A_USER = 2000, 20
+# Users are given this many times the requests that a short stage suggests they get through.
+_SPARE = 1.5
+
+
+def simulate(
+    run_dir: PathLike | Sequence[PathLike],
+    *more_runs: PathLike,
+    workload: WorkloadLike,
+    target: str | None = None,
+    rate: float | Sequence[float] | None = None,
+    concurrency: int | Sequence[int] | None = None,
+    replicas: int = 1,
+    seconds: float | None = None,
+    speed: float | None = None,
+    arrivals: str = "poisson",
+    first_token_s: float | None = None,
+    token_s: float | None = None,
+    per_request: bool = False,
+    seed: int = 0,
+    columns: Mapping[str, str] | None = None,
+) -> pa.Table:
+    """What a stage of load would show on each probed target. Every figure is simulated.
+
+    A row for each rate or concurrency, which is that of all replicas together; with neither, for the workload's own
+    arrival times.
+    """
+    loads = _loads(rate, concurrency, _Load(replicas, seconds, speed, servers.is_constant(arrivals), seed))
+    limits = servers.limits_from(first_token_s, token_s)
+    targets = servers.named(servers.stored_targets(run_dir, more_runs), target)
+    source = servers.traffic_from(workload, columns, needs_times=loads[0].plays_trace)
+    servers.require_a_simulator(targets)
+
+    rows, tables = [], []
+    notes = [(one.name, f"not simulated: {one.calibration.problem}") for one in targets if not one.calibration.holds]
+    for one in (one for one in targets if one.calibration.holds):
+        notes += [(one.name, note) for note in one.notes_on(source) if note]
+        for load in loads:
+            traffic = load.traffic(source, server_of(one.calibration))
+            until_s = seconds or math.inf
+            stage = simulate_stage(one.calibration, traffic, limits, load.users, replicas, load.rate, until_s)
+            labels = {"target": one.name, "stage": load.name}
+            asked = {"rate": load.offered_rate(traffic), "concurrency": load.users, "replicas": replicas}
+            source_of = {"simulated": True, "check_error": one.calibration.check_error, "run": str(one.run_dir)}
+            rows.append(labels | asked | stage.row | source_of)
+            tables += [_request_rows(labels, stage.requests, str(one.run_dir))] if per_request else []
+            notes += [(one.name if len(loads) == 1 else f"{one.name} at {load.name}", note) for note in stage.notes]
+    warn_once(notes)
+    return pa.concat_tables(tables) if per_request else table_of(rows)
+
+
+@dataclass(frozen=True)
+class _Load:
+    replicas: int
+    seconds: float | None
+    speed: float | None
+    constant: bool
+    seed: int
+    rate: float | None = None
+    users: int | None = None
+
+    @property
+    def plays_trace(self) -> bool:
+        return not (self.rate or self.users)
+
+    @property
+    def name(self) -> str:
+        if self.rate:
+            return f"{'constant' if self.constant else 'poisson'}-{self.rate:g}"
+        return f"users-{self.users}" if self.users else "trace" + (f"-x{self.speed:g}" if self.speed else "")
+
+    def offered_rate(self, traffic: Traffic) -> float | None:
+        if not self.plays_trace or traffic.arrival_s is None:
+            return self.rate and float(self.rate)
+        return (len(traffic) - 1) / span_s if (span_s := float(np.ptp(traffic.arrival_s))) else None
+
+    def traffic(self, source: Traffic, server: Server) -> Traffic:
+        chance = np.random.default_rng(self.seed)
+        steady = max(STEADY_REQUESTS, _LEAST_A_REPLICA * self.replicas, _LEAST_A_USER * (self.users or 0))
+        if self.rate:
+            count = _affordable(self.rate * self.seconds if self.seconds else steady)
+            return source.at_rate(self.rate, count / self.rate, chance, self.constant)
+        if self.users and not self.seconds:
+            return source.drawn(_affordable(steady), chance)
+        if self.users and self.seconds:
+            trial = serve(server, source.drawn(_affordable(steady), chance), self.users, self.replicas)
+            each_s = np.nanmean(trial.ended_at - trial.arrival_s) if trial.usages else self.seconds
+            return source.drawn(_affordable(self.users * (_SPARE * self.seconds / each_s + _LEAST_A_USER)), chance)
+        assert source.arrival_s is not None
+        arrival_s = source.arrival_s / (self.speed or 1)
+        kept = slice(_affordable(int(np.searchsorted(arrival_s, self.seconds or math.inf))))
+        return Traffic(source.prompt_tokens[kept], source.output_tokens[kept], arrival_s[kept])
+
+
+def _affordable(count: float) -> int:
+    if count > MOST_REQUESTS:
+        raise InputError(f"That is {count:,.0f} requests; a stage has at most {MOST_REQUESTS:,}. Give fewer --seconds.")
+    return max(round(count), 1)
+
+
+def _loads(rate: Any, concurrency: Any, shared: _Load) -> list[_Load]:
+    rates, users = (_listed(given) for given in (rate, concurrency))
+    for one in rates:
+        servers.check_number("--rate", one, 1e-6, 1e6)
+    for one in users:
+        servers.check_number("--concurrency", one, 1, _MOST_USERS, whole=True)
+    servers.check_number("--replicas", shared.replicas, 1, _MOST_REPLICAS, whole=True)
+    servers.check_number("--seconds", shared.seconds, 1e-3, 1e9)
+    servers.check_number("--speed", shared.speed, 1e-3, 1e6)
+    servers.check_number("--seed", shared.seed, 0, 2**32, whole=True)
+    if rates and users:
+        raise InputError("Give --rate or --concurrency, not both.")
+    if shared.speed and (rates or users):
+        raise InputError("--speed is for the workload's own arrival times, so leave --rate and --concurrency out.")
+    if shared.constant and not rates:
+        raise InputError("--arrivals goes with --rate.")
+    if len(rates + users) > _MOST_STAGES:
+        raise InputError(f"That is {len(rates + users)} stages; give at most {_MOST_STAGES}.")
+    loads = [replace(shared, rate=one) for one in rates] + [replace(shared, users=int(one)) for one in users]
+    return loads or [shared]
+
+
+def _listed(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple | range | np.ndarray) else [given]
+
+
+def _request_rows(labels: dict[str, str], requests: Requests, run: str) -> pa.Table:
+    count = len(requests.ok)
+    times = {name: getattr(requests, name) for name in ("first_token_s", "runtime_s", "token_s")}
+    return pa.table(
+        {name: pa.repeat(label, count) for name, label in labels.items()}
+        | {"arrival_s": requests.arrival_s}
+        | {name: getattr(requests, name).astype(np.int64) for name in ("prompt_tokens", "output_tokens")}
+        | {name: pa.array(values, from_pandas=True) for name, values in times.items()}
+        | {"status": np.where(requests.ok, Status.OK.value, Status.TOO_LARGE.value)}
+        | {"simulated": pa.repeat(True, count), "run": pa.repeat(run, count)}
+    )
