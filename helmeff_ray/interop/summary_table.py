@@ -61,8 +61,8 @@ _FIGURES = (
     *_length_columns(OUTPUT_TOKENS, "output"),
     _THROUGHPUT,
     Column("output_tokens_per_s", float, ("output_throughput", "output_tokens_per_second")),
-    Column("requests", float, ("num_requests", "request_count", "num_prompts", "n", "count")),
-    Column("failed", float, ("failures", "errors", "num_errors", "failed_requests")),
+    Column("requests", int, ("num_requests", "request_count", "num_prompts", "n", "count")),
+    Column("failed", int, ("failures", "errors", "num_errors", "failed_requests")),
 )
 # Here, a bare `rps` is what was achieved.
 _RATE_NAMES = tuple(name for name in (REQUEST_RATE.name, *REQUEST_RATE.aliases) if name not in _THROUGHPUT.aliases)
@@ -156,6 +156,11 @@ def _unit_of_bare(table: RequestTable, bare: list[str]) -> tuple[str, str]:
 def _add_row(target: Imported, row: dict[str, Any]) -> None:
     figures = {column.name: row.get(column.name) for column in (*_WAITS, *_FIGURES)}
     word = plain(row.get("arrivals") or "")
+    if not any(figures[column.name] for column in _WAITS):
+        target.notes.append("rows without any latency are left out")
+        return
+    if word and word not in _ARRIVALS and not word.startswith(("idealized", "denoised")):
+        target.notes.append(f"{row['arrivals']!r:.40} is no known way of arriving, such as poisson, constant or users")
     rate = row["rate"] if 0 < (row.get("rate") or 0) < math.inf else None
     record = StageRecord(
         arrivals=_ARRIVALS.get(word),

@@ -148,6 +148,7 @@ def test_summaries_in_milliseconds_without_a_unit(imported, run):
         shape | {"kind": "synchronous", "rps": 0.5, "ttft_mean": 100},
         shape | {"kind": "throughput", "rps": 32, "ttft_mean": -5e8},
         shape | {"kind": "constant", "target_rate": 10, "rps": 9.9, "n": 594},
+        {"kind": "-", "n": "-"},
     ]
     result = imported(records)
     assert "read as milliseconds" in result.err and "'ttft_mean' is below 0 in 1 of its rows" in result.err

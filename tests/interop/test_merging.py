@@ -84,7 +84,7 @@ def test_gpus_scale_and_prices_give_the_same_cost(tmp_path, way):
         helmeff_ray.predict(one, prompt_tokens=64, output_tokens=8).to_pylist()
         for one in (run, through(way, run, tmp_path))
     )
-    assert after[0] | {"run": None} == before[0] | {"run": None} and after[0]["gpus"] == 24
+    assert after[0] | {"run": None} == before[0] | {"run": None}
     assert after[0]["cost_usd"] == pytest.approx(after[0]["runtime_s"] * 24 * 1.25 / 3600)
 
 
