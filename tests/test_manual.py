@@ -8,13 +8,13 @@ import subprocess
 import pytest
 
 import helmeff_ray
-from helmeff_ray.config.schema import Budget, Cluster, Grid, Model, Sampling
 from helmeff_ray.config.load_test import LoadTest
+from helmeff_ray.config.schema import Budget, Cluster, Grid, Model, Sampling
 from helmeff_ray.config.score import Score
-from helmeff_ray.store.stages import LOAD_ROWS
 from helmeff_ray.config.slurm import Slurm
 from helmeff_ray.resources import config_groups
 from helmeff_ray.store.schema import TRIALS
+from helmeff_ray.store.stages import LOAD_ROWS
 from helmeff_ray.store.trials import read_trials
 from tests.support.commands import ROOT, manifest, rows
 
@@ -55,8 +55,14 @@ def test_the_other_commands_have_real_flags():
 
 def test_every_key_and_column_is_documented_and_every_link_leads_somewhere():
     text = "".join(page.read_text() for page in PAGES)
-    names = [name for section in (Model, Sampling, Budget, Cluster, Slurm, Grid, LoadTest, Score) for name in section.model_fields]
-    assert [name for name in [*names, *TRIALS.names, *LOAD_ROWS.names] if not re.search(rf"[`.]{name}\b", text)] == ["policy"]
+    names = [
+        name
+        for section in (Model, Sampling, Budget, Cluster, Slurm, Grid, LoadTest, Score)
+        for name in section.model_fields
+    ]
+    assert [name for name in [*names, *TRIALS.names, *LOAD_ROWS.names] if not re.search(rf"[`.]{name}\b", text)] == [
+        "policy"
+    ]
     for page in PAGES:
         for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), link

@@ -56,6 +56,8 @@ def test_current_models_get_their_published_layouts(cli):
     assert rows["deepseek_v3"]["active_parameters"] == pytest.approx(37e9, rel=0.02)
     assert rows["deepseek_v3"]["kv_bytes_per_token"] == 61 * (512 + 64) * 2
     assert rows["qwen3_32b_fp8"]["weights_gib"] == pytest.approx(32, rel=0.01)
+    (plain,) = plan(cli, "+sweep=current", "model=qwen3_32b").json
+    assert rows["qwen3_32b_fp8"]["estimated_s"] < 0.8 * plain["estimated_s"]
 
 
 @pytest.mark.cluster

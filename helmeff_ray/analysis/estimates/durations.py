@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.analysis.models.cost_model import NoAnswer
 from helmeff_ray.errors import InputError
 from helmeff_ray.sweep.gpus import Gpu, is_of_type
+from helmeff_ray.sweep.memory import known_footprint
 from helmeff_ray.sweep.target import Target
 
 
@@ -57,6 +58,9 @@ class DurationEstimator:
         else:
             return None
         sizes = Deployment(target.architecture, target.tp, dtype, target.anatomy).sizes
+        if stored := known_footprint(replace(target, dtype=dtype)):
+            plain_bytes = stored.anatomy.parameters * sizes.value_bytes
+            sizes = sizes._replace(weight_share=stored.all_weight_bytes / plain_bytes)
         prompt, output, sequences = (
             _of_cells(target, name) for name in ("prompt_tokens", "output_tokens", "sequences")
         )

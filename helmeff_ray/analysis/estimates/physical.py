@@ -115,6 +115,8 @@ class Sizes(NamedTuple):
     # The share of the cache that is in layers with a sliding window, and that window.
     windowed_share: Any = 0.0
     window: Any = 0.0
+    # What quantization leaves of the weights' bytes. Its effect on arithmetic is not modelled.
+    weight_share: Any = 1.0
 
     def _attended(self, context: Floats | float) -> Floats:
         return context + self.windowed_share * (np.minimum(context, self.window) - context)
@@ -122,7 +124,7 @@ class Sizes(NamedTuple):
     def weight_bytes(self, tokens: Floats | float = 1.0) -> Floats:
         """What one layer reads for a pass over this many tokens, which reach only some of the experts."""
         reached = self.experts * (1 - (1 - self.active_experts / self.experts) ** np.asarray(tokens))
-        return (self.attention_parameters + reached * self.expert_parameters) * self.value_bytes
+        return (self.attention_parameters + reached * self.expert_parameters) * self.value_bytes * self.weight_share
 
     @property
     def flops_per_token(self) -> float:

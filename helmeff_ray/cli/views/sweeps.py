@@ -177,7 +177,7 @@ def plan(table: pa.Table) -> View:
     if bases := sorted({row["estimated_from"] for row in rows if row["estimated_from"]}):
         hours = units.figure(sum(row["estimated_gpu_hours"] or 0 for row in rows))
         lines += [
-            f"About {hours} GPU-hours without loading: an estimate, by {' and '.join(bases)}.",
+            f"About {hours} GPU-hours without loading: an estimate, by {', '.join(bases)}.",
             f"For `submit`, with room to spare: {metadata(table, 'slurm_time')}",
         ]
     if usd := metadata(table, "most_usd"):
