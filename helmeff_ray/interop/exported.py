@@ -15,6 +15,7 @@ from helmeff_ray.interop.columns import Column
 from helmeff_ray.interop.imported import Imported, ImportedStage, Importer, ImportOptions
 from helmeff_ray.interop.run_table import (
     LOAD_FILE,
+    RUN_FILE,
     RUN_RECORD,
     SIDE_FOLDER,
     STAGE_RECORD,
@@ -30,6 +31,7 @@ from helmeff_ray.store.manifest import StageRecord, TargetRecord
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.store.stages import LOAD_ROWS, as_load_rows
 from helmeff_ray.sweep.measurement import Status
+from helmeff_ray.textfile import read_text
 
 _MOST_BYTES = 2**53
 _HEAD_BYTES = 8192
@@ -70,21 +72,30 @@ def read_export(path: Path, options: ImportOptions) -> list[Imported]:
     has_stages = is_whole and is_exported(stages_path, STAGE_RECORD)
     targets: dict[str, Imported] = {}
     runs: list[str] = []
-    if path != stages_path and not (has_stages and _has_no_rows(path)):
+    run_path = path.with_name(SIDE_FOLDER) / RUN_FILE
+    if is_whole and run_path.is_file():
+        runs.append(read_text(run_path))
+    if path != stages_path and not ((has_stages or runs) and _has_no_rows(path)):
         targets = {target.name: target for target in _read_trials(path, options, runs)}
     if has_stages:
         _read_stages(stages_path, targets, runs)
-    first = next(iter(targets.values()))
-    if is_whole and path.with_name(SIDE_FOLDER).is_dir():
-        first.side_files = path.with_name(SIDE_FOLDER)
-    try:
-        first.run = RunRecord.model_validate_json(runs[0])
-    except (IndexError, ValidationError):
-        first.source_notes.append(f"its {RUN_RECORD} is gone or cut short, and with it the run's own prices and config")
-        return list(targets.values())
-    for name, record in first.run.other_targets.items():
+    run = _run_record(runs)
+    for name, record in run.other_targets.items() if run else ():
         targets.setdefault(name, _of_record(name, record))
+    if not targets:
+        raise InputError(f"{run_path} is damaged. Export again.")
+    first = next(iter(targets.values()))
+    first.run, first.side_files = run, run_path.parent if is_whole and run_path.parent.is_dir() else None
+    if run is None:
+        first.source_notes.append(f"its {RUN_RECORD} is gone or cut short, and with it the run's own prices and config")
     return list(targets.values())
+
+
+def _run_record(texts: list[str]) -> RunRecord | None:
+    try:
+        return RunRecord.model_validate_json(texts[0])
+    except (IndexError, ValidationError):
+        return None
 
 
 def _has_no_rows(path: Path) -> bool:

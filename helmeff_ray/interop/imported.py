@@ -34,6 +34,8 @@ class Imported:
     trials: pa.Table | None = None
     stages: dict[str, ImportedStage] = field(default_factory=dict)
     limits: ServerLimits = field(default_factory=ServerLimits)
+    # What the rows of its stages say of it. Trials have a column for that.
+    caveats: list[str] = field(default_factory=list)
     # By the user or after a model, and not after its file: another file under this name is of the same server.
     is_named: bool = False
     architecture: Architecture | None = None

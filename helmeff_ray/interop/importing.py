@@ -90,6 +90,7 @@ def _join(first: Imported, later: Imported, source: Path) -> None:
         first.trials = pa.concat_tables([first.trials, later.trials], promote_options="permissive")
     first.stages |= named_beside(first.stages, later.stages, later.is_named, f"{source}: {first.name}")
     first.notes += later.notes
+    first.caveats += later.caveats
     first.notes.append("several files name it, and are taken to be of one server; --target NAME keeps one apart")
 
 

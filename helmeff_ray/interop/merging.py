@@ -80,7 +80,8 @@ class Merge:
         earlier.limits, earlier.anatomy = with_limits(earlier.limits, later.limits), earlier.anatomy or later.anatomy
         if target.trials is not None:
             earlier.trials_done = earlier.trials_planned = later.trials_done
-            earlier.settings["kind"], earlier.caveat = target.kind, later.caveat
+            earlier.settings["kind"] = target.kind
+        earlier.caveat = "; ".join(dict.fromkeys(filter(None, [earlier.caveat, later.caveat]))) or None
         self.notes.append((target.name, f"added to what {self.run_dir} had of it, as of the same server"))
 
     def _stages_of(self, target: str) -> dict[str, ImportedStage]:
@@ -200,6 +201,7 @@ def _differences(earlier: TargetRecord, later: TargetRecord) -> list[str]:
 
 def _join(earlier: TargetRecord, later: TargetRecord) -> None:
     earlier.loads += later.loads
+    earlier.scores = later.scores | earlier.scores
     earlier.limits = with_limits(earlier.limits, later.limits)
     earlier.trials_done += later.trials_done
     earlier.trials_planned += later.trials_planned

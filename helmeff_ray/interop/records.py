@@ -77,12 +77,12 @@ def _gpus(target: Imported) -> int | None:
 
 
 def _caveat(target: Imported) -> str | None:
-    caveats = []
+    caveats = list(target.caveats)
     if target.trials is not None and "caveat" in target.trials.column_names:
-        caveats = pc.unique(target.trials["caveat"]).drop_null().to_pylist()
+        caveats += pc.unique(target.trials["caveat"]).drop_null().to_pylist()
     if target.scale != 1:
         caveats.append(scale_caveat(target.scale))
-    return "; ".join(caveats) or None
+    return "; ".join(dict.fromkeys(caveats)) or None
 
 
 def as_trials(target: Imported) -> pa.Table:

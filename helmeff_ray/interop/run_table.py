@@ -13,6 +13,8 @@ from helmeff_ray.store.manifest import Manifest, Origin, StageRecord, TargetReco
 from helmeff_ray.store.stages import read_stage
 
 TRIALS_FILE, STAGES_FILE, LOAD_FILE, SIDE_FOLDER = "trials.csv", "stages.csv", "load.csv", "run_files"
+# In that folder, for a run that has no row to carry its record.
+RUN_FILE = "run.json"
 TARGET_RECORD, STAGE_RECORD, RUN_RECORD = "target_record", "stage_record", "run_record"
 _ASKED = ("purpose", "arrivals", "rate", "concurrency", "seconds", "shared_prefix", "client_limited")
 
@@ -34,8 +36,8 @@ def run_record(run_dir: Path, manifest: Manifest) -> RunRecord:
     return RunRecord(origins=[*manifest.merged, origin], prices=configured_prices(run_dir), hardware=manifest.hardware)
 
 
-def tables_of(run_dir: Path, manifest: Manifest, trials: pa.Table) -> dict[str, pa.Table]:
-    """By the name of their files."""
+def tables_of(run_dir: Path, manifest: Manifest, trials: pa.Table) -> tuple[dict[str, pa.Table], RunRecord | None]:
+    """By the name of their files; and the run's record, if they have no row for it."""
     tables, stages, load_rows = {TRIALS_FILE: trials}, [], []
     for target, record in manifest.targets.items():
         for name, stage in record.stages.items():
@@ -48,7 +50,9 @@ def tables_of(run_dir: Path, manifest: Manifest, trials: pa.Table) -> dict[str, 
     run = run_record(run_dir, manifest)
     run.other_targets = {name: record for name, record in manifest.targets.items() if name not in with_rows}
     tables = {name: _standing_alone(table, manifest, run) for name, table in tables.items()}
-    return tables | ({LOAD_FILE: pa.concat_tables(load_rows)} if any(map(len, load_rows)) else {})
+    if any(map(len, load_rows)):
+        tables[LOAD_FILE] = pa.concat_tables(load_rows)
+    return tables, None if with_rows else run
 
 
 def _stage_row(stage: StageRecord, rows: pa.Table) -> dict[str, Any]:

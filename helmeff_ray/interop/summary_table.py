@@ -77,11 +77,11 @@ COLUMNS = (
     Column("client_limited", bool),
     Column("simulated", bool),
     Column("arrivals", str, ("strategy", "kind")),
-    *(Column(name, str, may_be_nested=False) for name in ("stage", "purpose")),
+    *(Column(name, str, may_be_nested=False) for name in ("stage", "purpose", "caveat")),
     *(column for column in SET_UP_COLUMNS if column.name != "kind"),
 )
 # What `+sweep=load` works out from the other columns.
-_DERIVED = re.compile(r".*_(low|high)_s|overloaded|share_within_limits")
+_DERIVED = re.compile(r".*_(low|high)_s|overloaded|share_within_limits|late_p99_s|clients")
 
 
 def count_figures(headings: Sequence[str], chosen: Mapping[str, str]) -> int:
@@ -161,6 +161,7 @@ def _add_row(target: Imported, row: dict[str, Any]) -> None:
         return
     if word and word not in _ARRIVALS and not word.startswith(("idealized", "denoised")):
         target.notes.append(f"{row['arrivals']!r:.40} is no known way of arriving, such as poisson, constant or users")
+    target.caveats += filter(None, [row.get("caveat")])
     rate = row["rate"] if 0 < (row.get("rate") or 0) < math.inf else None
     record = StageRecord(
         arrivals=_ARRIVALS.get(word),

@@ -146,6 +146,8 @@ def _had_company(rows: pa.Table, clock: Clock) -> Mask:
 
 
 def _add_stages(target: Imported, rows: pa.Table, clock: Clock | None, file_name: str) -> None:
+    if "caveat" in rows.column_names:
+        target.caveats += pc.unique(rows["caveat"]).drop_null().to_pylist()
     if "warmup" in rows.column_names and (count := pc.sum(rows["warmup"]).as_py()):
         target.notes.append(f"{count:,} warm-up requests are left out")
         rows = rows.filter(pc.invert(rows["warmup"].fill_null(False)))

@@ -9,7 +9,16 @@ from helmeff_ray.analysis.models.summary import summary_rows
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.exported import is_exported
 from helmeff_ray.interop.helm.export import as_helm_model, export_to_helm
-from helmeff_ray.interop.run_table import LOAD_FILE, SIDE_FOLDER, STAGE_RECORD, STAGES_FILE, TRIALS_FILE, tables_of
+from helmeff_ray.interop.run_table import (
+    LOAD_FILE,
+    RUN_FILE,
+    SIDE_FOLDER,
+    STAGE_RECORD,
+    STAGES_FILE,
+    TRIALS_FILE,
+    RunRecord,
+    tables_of,
+)
 from helmeff_ray.interop.side_files import copy_side_files, has_side_files
 from helmeff_ray.interop.spreadsheet import write_csv
 from helmeff_ray.store.manifest import read_manifest
@@ -30,7 +39,7 @@ def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
     with_stages = [name for name, record in manifest.targets.items() if record.stages]
     if to == "helm" and with_stages and not models:
         raise InputError(f"{run_dir} has only stages of load, which HELM has no file for. Give --to csv.")
-    if not with_stages:
+    if to == "helm" or not manifest.with_stages_or_scores:
         choose(models, None, run_dir)
     notes = [(model.target, model.caveat) for model in models]
     for path in (folder, *(folder / name for name in (TRIALS_FILE, _MODELS_FILE, STAGES_FILE, LOAD_FILE))):
@@ -45,8 +54,9 @@ def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
                 (name, "its stages of load are left out, since HELM has no file for them") for name in with_stages
             ]
         else:
-            tables = {TRIALS_FILE: trials, _MODELS_FILE: _summary(models)} | tables_of(source, manifest, trials)
-            written = _write_tables(tables, source, folder)
+            tables, run = tables_of(source, manifest, trials)
+            tables = {TRIALS_FILE: trials, _MODELS_FILE: _summary(models)} | tables
+            written = _write_tables(tables, run, source, folder)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
     warn_once(notes)
@@ -58,7 +68,9 @@ def _summary(models: list[CostModel]) -> pa.Table:
     return table_of(rows) if rows else pa.table({"target": pa.array([], pa.string())})
 
 
-def _write_tables(tables: dict[str, pa.Table], source: Path, folder: Path) -> list[tuple[Path, int]]:
+def _write_tables(
+    tables: dict[str, pa.Table], run: RunRecord | None, source: Path, folder: Path
+) -> list[tuple[Path, int]]:
     side_folder = folder / SIDE_FOLDER
     if side_folder.exists() and not is_exported(folder / TRIALS_FILE):
         raise InputError(f"{side_folder} is not from an export, and would be taken for this run's. Name another --out.")
@@ -73,8 +85,10 @@ def _write_tables(tables: dict[str, pa.Table], source: Path, folder: Path) -> li
             file.write("\ufeff".encode())  # Without it, Excel does not read UTF-8.
             write_csv(table, file)
     written = [(folder / name, len(table)) for name, table in tables.items()]
-    if has_side_files(source):
+    if run or has_side_files(source):
         side_folder.mkdir()
+        if run:
+            (side_folder / RUN_FILE).write_text(run.model_dump_json(), "utf-8")
         copy_side_files(source, side_folder, {}, source.resolve().name)
         written.append((side_folder, sum(path.is_file() for path in side_folder.rglob("*"))))
     return written

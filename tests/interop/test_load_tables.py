@@ -38,6 +38,12 @@ def test_arrivals_give_load_rows_by_stage(imported, run):
     assert (target["environment"]["device"], target["environment"]["gpus"]) == ("H100", 2)
 
 
+@pytest.mark.parametrize("records", [requests(), [{"rate": 2, "first_token_p50_s": 0.5}]])
+def test_a_caveat_stays_with_its_stages(imported, run, records):
+    imported([row | {"caveat": "replayed"} for row in records])
+    assert manifest(run)["targets"]["t"]["caveat"] == "replayed"
+
+
 def test_even_requests_that_never_met_are_load_rows_under_arrival_s(imported, run):
     imported(requests(gap_s=10, tp=1) + requests(gap_s=10, tp=2))
     assert list(manifest(run)["targets"]) == ["t/tp1", "t/tp2"] and len(load_rows(run)) == 40 and not rows(run)

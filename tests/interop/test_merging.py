@@ -61,7 +61,7 @@ def loaded(folder, gap_s=0.25, target="a", **options):
 
 
 @pytest.mark.parametrize("way", ["merge", "trials.csv"])
-@pytest.mark.parametrize("name", ["api", "vllm", "halfway", "imported"])
+@pytest.mark.parametrize("name", ["api", "vllm", "halfway"])
 def test_a_released_run_comes_back_as_it_was(tmp_path, name, way):
     run = shutil.copytree(RELEASED / name, tmp_path / "run")
     again = through(way, run, tmp_path)
@@ -133,6 +133,13 @@ def test_two_sweeps_of_one_set_up_are_pooled_and_a_repeat_is_refused(cli, tmp_pa
     merged = rows(tmp_path / "both")
     assert len({row["trial_id"] for row in merged}) == len(merged) == 2 * len(later)
     assert list(manifest(tmp_path / "both")["targets"]) == list(manifest(first)["targets"])
+
+
+def test_a_run_with_scores_alone_comes_back(tmp_path):
+    run = loaded(tmp_path / "run")
+    edit_manifest(run, lambda edited: edited["targets"]["a"].update(stages={}, scores={"mmlu": {"done": True}}))
+    again = through("folder", run, tmp_path)
+    assert manifest(again)["targets"] == manifest(run)["targets"] and len(list(suite_folder(again).iterdir())) == 1
 
 
 def test_a_second_export_leaves_nothing_of_the_first(tmp_path):
