@@ -5,10 +5,13 @@ from helmeff_ray.assets.texts import BOOKS, book_path, load_text
 from helmeff_ray.assets.tokenizers import tokenizer_id
 from helmeff_ray.config.load import load_config
 from helmeff_ray.config.schema import Config
+from helmeff_ray.config.score import Score
 from helmeff_ray.errors import InputError
+from helmeff_ray.scoring.entries import fetch_data, listed_entries, scenario_of, was_fetched
+from helmeff_ray.scoring.helm_process import HelmMissing, find_helm
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.prepare import targets_of
-from helmeff_ray.verbs.tables import PathLike, table_of
+from helmeff_ray.verbs.tables import PathLike, listing, table_of
 
 
 def fetch(*words: str, config_dir: PathLike | None = None) -> pa.Table:
@@ -23,7 +26,29 @@ def fetch(*words: str, config_dir: PathLike | None = None) -> pa.Table:
         raise InputError(str(error)) from error
     load_text(config.prompts)
     books = [{"name": "books", "part": "text", "folder": str(book_path(BOOKS[0]).parent)}]
-    return table_of([*rows, *(books if config.prompts.source == "books" else [])])
+    scenarios = _fetch_scenarios(config.score) if config.score else []
+    return table_of([*rows, *(books if config.prompts.source == "books" else []), *scenarios])
+
+
+def _fetch_scenarios(score: Score) -> list[dict[str, str]]:
+    helm = find_helm(score)
+    entries = listed_entries(helm, score)
+    if failures := fetch_data(helm, score, entries):
+        entry, words = next(iter(failures.items()))
+        others = f" Also: {listing(list(failures)[1:], 3)}." if len(failures) > 1 else ""
+        count = f"{len(failures)} of {len(entries)} run entries"
+        raise InputError(f"Cannot fetch {count} into {helm.data_dir}. For {entry}, HELM says: {words.rstrip('.')}.{others}")
+    names = dict.fromkeys(map(scenario_of, entries))
+    return [{"name": name, "part": "scenario", "folder": str(helm.data_dir)} for name in names]
+
+
+def _missing_scenarios(score: Score) -> list[str]:
+    try:
+        helm = find_helm(score)
+    except HelmMissing:
+        return ["HELM itself (`make helm`)"]
+    missing = [entry for entry in listed_entries(helm, score) if not was_fetched(helm.data_dir, entry)]
+    return [f"the data of {name}" for name in dict.fromkeys(map(scenario_of, missing))]
 
 
 def _needs(targets: list[Target]) -> list[tuple[str, hub.Part]]:
@@ -39,4 +64,4 @@ def _needs(targets: list[Target]) -> list[tuple[str, hub.Part]]:
 def missing_downloads(config: Config, targets: list[Target]) -> list[str]:
     missing = [f"the {part} of {name}" for name, part in _needs(targets) if hub.cached_folder(name, part) is None]
     no_books = config.prompts.source == "books" and not all(book_path(number).exists() for number in BOOKS)
-    return missing + ["the books"] * no_books
+    return missing + ["the books"] * no_books + (_missing_scenarios(config.score) if config.score else [])

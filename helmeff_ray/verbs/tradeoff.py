@@ -6,7 +6,7 @@ import pyarrow as pa
 from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm.matching import Entrant, Field, Priced, match_by_name, match_scored
-from helmeff_ray.interop.helm.own_suite import has_scores, read_own_suite
+from helmeff_ray.interop.helm.own_suite import SCORED, has_scores, read_own_suite
 from helmeff_ray.interop.helm.runs import HelmRun, read_runs
 from helmeff_ray.interop.helm.schema import Schema, plain_schema, read_schema
 from helmeff_ray.interop.helm.scores import AGAINST, Scoreboard, Scoring
@@ -40,6 +40,8 @@ def tradeoff(
     if against not in AGAINST:
         raise InputError(f"--against: {suggest(against, AGAINST)}")
     folder = Path(suite).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}.")
     is_own = (folder / "manifest.json").is_file()
     if is_own and not has_scores(folder):
         raise InputError(f"{folder} has no scores. Add them with: helmeff +sweep=score model=… run_dir={folder}")
@@ -83,8 +85,12 @@ def _priced(run_dirs: list[Path], prices: PathLike | None, gpu_usd_per_hour: flo
 def _own(run_dir: Path, timed: list[Priced], mapping: Mapping[str, str]) -> tuple[list[HelmRun], Schema, Field]:
     suite, records = read_own_suite(run_dir), read_manifest(run_dir).targets
     fitted = [one for one in timed if one.model.prompt_lengths()]
-    field = match_scored(suite.targets, records, fitted, mapping)
+    field = match_scored(suite.targets, list(records), fitted, mapping)
     field.notes.extend(suite.notes)
+    for name, record in records.items():
+        if lacking := [entry for entry, state in record.scores.items() if state != SCORED]:
+            count = f"{len(lacking)} of its {len(record.scores)} run entries"
+            field.notes.append((name, f"{count} have no score, such as {lacking[0]}; a group's is over the rest"))
     return suite.runs, suite.schema, field
 
 

@@ -36,6 +36,8 @@ class Sample:
     strata: Mapping[Hashable, Stratum]
     # Whether no value can lie outside 0 to 1.
     is_share: bool
+    # Of the score itself, where its values have no such bounds.
+    bounds: Interval | None = None
 
 
 class Difference(NamedTuple):
@@ -89,7 +91,10 @@ def mean_of_sample(sample: Sample) -> float:
 def interval_of(sample: Sample) -> Interval | None:
     """The 95% interval of its mean. None for a lone value that has no bounds."""
     summary = _summary(list(sample.strata.values()))
-    return _wilson(summary) if sample.is_share else _student(summary, _RISK)
+    interval = _wilson(summary) if sample.is_share else _student(summary, _RISK)
+    if interval and sample.bounds:
+        return Interval(max(interval.low, sample.bounds.low), min(interval.high, sample.bounds.high))
+    return interval
 
 
 def _wilson(summary: _Summary) -> Interval:

@@ -45,6 +45,7 @@ def _line(rows: list[Row], row: Row) -> dict[str, str]:
         "observed": units.duration(row.get("inference_runtime")) if is_ours else "",
         "cost": units.dollars(row["cost_usd"]),
         "energy": units.energy(row["energy_j"]),
+        "scenarios": if_varied(rows, row, "scenarios", 1),
         "instances": f"{row['instances']:,}" if row["instances"] else "",
         "examples": f"{row['num_train_instances']:.2g}" if row.get("num_train_instances") is not None else "",
         "truncated": units.percent(row.get("prompt_truncated") or None),

@@ -9,7 +9,7 @@ from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm.names import is_namesake, is_same_model
 from helmeff_ray.interop.helm.runs import HelmRun
-from helmeff_ray.store.manifest import TargetRecord
+from helmeff_ray.interop.helm.own_suite import RunNotes
 
 # A warning, after the name of what it is about.
 Note = tuple[str, str | None]
@@ -96,44 +96,41 @@ def _unmatched(entrants: list[Entrant], helm_models: Iterable[str], timed: Seque
 
 
 def match_scored(
-    scored: Mapping[str, str], records: Mapping[str, TargetRecord], timed: Sequence[Priced], mapping: Mapping[str, str]
+    scored: Mapping[str, RunNotes], order: list[str], timed: Sequence[Priced], mapping: Mapping[str, str]
 ) -> Field:
-    """For a run's own scores. `scored` goes from HELM's names to targets, and `mapping` from those to timed ones."""
-    _check_mapping(mapping, scored.values(), timed)
-    order = {name: position for position, name in enumerate(records)}
+    """For a run's own scores, which come by HELM's name of the model. `mapping` goes from scored to timed targets."""
+    names = {own.target for own in scored.values()}
+    _check_mapping(mapping, names, timed)
+    positions = {name: position for position, name in enumerate(order)}
     entrants, notes = [], list[Note]()
-    for helm_model, name in sorted(scored.items(), key=lambda pair: order.get(pair[1], len(order))):
-        record = records.get(name) or TargetRecord(settings={})
-        if name in mapping:
-            chosen = [one for one in timed if mapping[name] in (one.model.target, one.model.model)]
+    for helm_model, own in sorted(scored.items(), key=lambda pair: positions.get(pair[1].target, len(order))):
+        if own.target in mapping:
+            chosen = [one for one in timed if mapping[own.target] in (one.model.target, one.model.model)]
         else:
-            chosen = _timings_of(name, record, timed, set(scored.values()))
-        entrants += [_timed(helm_model, one, _unlike(one.model, name, record)) for one in chosen]
+            chosen = _timings_of(own, timed, names)
+        family = _family(own.target, own.settings.get("model", own.target), own.settings.get("variant"))
+        for priced in chosen:
+            entrant = _timed(helm_model, priced, _unlike(priced.model, own))
+            entrants.append(entrant._replace(family=entrant.family or family))
         if not chosen:
-            family = _family(name, record.settings.get("model", name), record.settings.get("variant"))
-            entrants.append(Entrant(helm_model, name, family=family))
+            entrants.append(Entrant(helm_model, own.target, family=family))
             if timed:
-                notes.append((name, "no timed target matches; name one with --map SCORED=TIMED"))
+                notes.append((own.target, "no timed target matches; name one with --map SCORED=TIMED"))
     return Field(entrants, notes)
 
 
-def _timings_of(name: str, record: TargetRecord, timed: Sequence[Priced], scored: set[str]) -> list[Priced]:
+def _timings_of(own: RunNotes, timed: Sequence[Priced], scored: set[str]) -> list[Priced]:
     """The target itself. Failing that, the same entry and variant in any layout that has no scores of its own."""
-    settings = record.settings
-    same_model = [one for one in timed if one.model.id in (None, settings.get("id"))]
-    entry = settings.get("model"), settings.get("variant")
-    return [one for one in same_model if one.model.target == name] or [
+    same_model = [one for one in timed if one.model.id in (None, own.settings.get("id"))]
+    entry = own.settings.get("model"), own.settings.get("variant")
+    return [one for one in same_model if one.model.target == own.target] or [
         one for one in same_model if (one.model.model, one.model.variant) == entry and one.model.target not in scored
     ]
 
 
-def _unlike(model: CostModel, name: str, record: TargetRecord) -> str | None:
-    if model.quantized != record.quantized and model.kind == "idealized":
-        was = (
-            "timed quantized, and scored unquantized" if model.quantized else "scored quantized, and timed unquantized"
-        )
-        return f"it was {was}"
-    dtype = (record.environment or {}).get("dtype") or record.settings.get("dtype")
-    if model.dtype and dtype not in (None, "auto", model.dtype):
-        return f"it was timed in {model.dtype}, and scored in {dtype}"
-    return None if model.target == name else f"its scores and token counts are those of {name}"
+def _unlike(model: CostModel, own: RunNotes) -> str | None:
+    if model.quantized != own.quantized:
+        return f"it was timed {'un' * own.quantized}quantized, and scored {'un' * model.quantized}quantized"
+    if model.dtype and own.dtype not in (None, "auto", "unknown", model.dtype):
+        return f"it was timed in {model.dtype}, and scored in {own.dtype}"
+    return None if model.target == own.target else f"its scores and token counts are those of {own.target}"

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from helmeff_ray.interop.helm.runs import HelmRun, Loose, read_runs, validated
 from helmeff_ray.interop.helm.schema import Metric, MetricGroup, RunGroup, Schema
@@ -11,6 +11,10 @@ from helmeff_ray.store.files import read_json
 SUITE = "helmeff"
 # Ours, in each of HELM's run folders.
 NOTES_FILE = "helmeff.json"
+# In the manifest, by run entry. Any other text says why it failed.
+SCORED, NOT_REACHED = "scored", "not reached"
+# Arguments of a run that leave its unperturbed test instances and their prompts as they are.
+_NO_OTHER_QUESTION = ("data_augmentation=", "groups=", "eval_split=test")
 
 
 class GroupNotes(Loose):
@@ -23,6 +27,15 @@ class GroupNotes(Loose):
 
 class RunNotes(Loose):
     target: str
+    # What the target was, as asked for and as it loaded.
+    settings: dict[str, Any] = {}
+    dtype: str | None = None
+    quantized: bool = False
+    helm_version: str | None = None
+    # The run entry that this is a run of.
+    entry: str = ""
+    runs_of_entry: int = 1
+    max_instances: int | None = None
     groups: list[GroupNotes] = []
     lower_is_better: list[str] = []
     # Why, by metric.
@@ -38,7 +51,7 @@ class OwnSuite(NamedTuple):
     runs: list[HelmRun]
     schema: Schema
     # By HELM's name of the model.
-    targets: dict[str, str]
+    targets: dict[str, RunNotes]
     # A warning, after the target that it is about.
     notes: list[tuple[str, str]]
 
@@ -46,6 +59,10 @@ class OwnSuite(NamedTuple):
 def suite_folder(run_dir: Path) -> Path:
     """As `helm-summarize -o RUN/scores --suite helmeff` expects it."""
     return run_dir / "scores" / "runs" / SUITE
+
+
+def work_folder(run_dir: Path, target: str) -> Path:
+    return run_dir / "scores" / "targets" / helm_model_of(target).partition("/")[2]
 
 
 def helm_model_of(target: str) -> str:
@@ -69,10 +86,16 @@ def read_notes(folder: Path) -> RunNotes:
     return validated(RunNotes, read_json(folder / NOTES_FILE), folder / NOTES_FILE, "a scored run's notes")
 
 
+def notes_of_target(run_dir: Path, target: str) -> list[RunNotes]:
+    named = helm_model_of(target).replace("/", "_")
+    found = [read_notes(file.parent) for file in suite_folder(run_dir).glob(f"*model={named}*/{NOTES_FILE}")]
+    return [notes for notes in found if notes.target == target]
+
+
 def read_own_suite(run_dir: Path) -> OwnSuite:
     runs = _each_question_once(read_runs(suite_folder(run_dir)))
     notes = [read_notes(run.folder) for run in runs]
-    targets = {run.model: own.target for run, own in zip(runs, notes, strict=True)}
+    targets = {run.model: own for run, own in zip(runs, notes, strict=True)}
     return OwnSuite(runs, _schema(notes), targets, [(own.target, caveat) for own in notes for caveat in own.caveats])
 
 
@@ -81,7 +104,7 @@ def _each_question_once(runs: list[HelmRun]) -> list[HelmRun]:
     kept: dict[tuple[str, ...], HelmRun] = {}
     for run in sorted(runs, key=lambda one: "data_augmentation=" in one.spec.name):
         name, _, options = run.spec.name.partition(":")
-        telling = [one for one in options.split(",") if not one.startswith(("data_augmentation=", "groups="))]
+        telling = [one for one in options.split(",") if not one.startswith(_NO_OTHER_QUESTION)]
         kept[name, *sorted(telling)] = run
     return sorted(kept.values(), key=lambda run: run.folder)
 

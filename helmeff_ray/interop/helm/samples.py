@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from statistics import fmean
 
-from helmeff_ray.analysis.comparisons.score_intervals import Sample, Stratum, mean_of_sample
+from helmeff_ray.analysis.comparisons.score_intervals import Interval, Sample, Stratum, mean_of_sample
 from helmeff_ray.interop.helm.runs import HelmRun
 
 # By sub-split, and then by instance.
@@ -15,6 +15,8 @@ _Values = dict[str | None, dict[str, float]]
 _UNBOUNDED = ("inference_", "num_", "training_", "logprob", "bits_per_byte", "perplexity", "batch_size")
 # HELM derives these from the summed log-probability, over the sum of another count.
 _RATIOS = {"bits_per_byte": "num_bytes", "logprob_per_byte": "num_bytes", "perplexity": "num_perplexity_tokens"}
+# Scores of all the instances together, which lie within 0 to 1.
+_WHOLE_SHARES = ("ece_", "platt_ece_", "selective_", "bias_metric:", "classification_")
 _FOLD = "fold "
 _ROUNDING = 1e-6
 
@@ -43,7 +45,8 @@ def sample_of(runs: Sequence[HelmRun], metric: str, split: str, perturbation: st
         for stratum in strata.values()
         for unit, value in stratum.values.items()
     )
-    return Sample(strata, is_share) if strata else None
+    bounds = Interval(0, 1) if metric.startswith(_WHOLE_SHARES) else None
+    return Sample(strata, is_share, bounds) if strata else None
 
 
 def is_by_instance(sample: Sample) -> bool:

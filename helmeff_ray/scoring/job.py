@@ -1,0 +1,175 @@
+"""One target through HELM's scenarios, from the first that it lacks to the last."""
+
+import asyncio
+import hashlib
+import json
+import os
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+
+from helmeff_ray.assets import hub
+from helmeff_ray.assets.tokenizers import tokenizer_id
+from helmeff_ray.backends.api.dialect import Json
+from helmeff_ray.config.schema import Config
+from helmeff_ray.errors import InputError
+from helmeff_ray.interop.helm import own_suite
+from helmeff_ray.interop.helm.runs import LEFT_OUT_FILE
+from helmeff_ray.runner.budget import Allowance
+from helmeff_ray.runner.executor import Executor
+from helmeff_ray.runner.job import Ending
+from helmeff_ray.runner.patience import GiveUp
+from helmeff_ray.runner.recorder import Recorder
+from helmeff_ray.runner.service_job import Access, ServiceJob
+from helmeff_ray.sampling.rounds import Standing
+from helmeff_ray.scoring.entries import failure_words, note_fetched
+from helmeff_ray.scoring.helm_process import Event, Helm, HelmCrashed, HelmProcess, started
+from helmeff_ray.scoring.questions import Question
+from helmeff_ray.scoring.relay import Rejected, Relay
+from helmeff_ray.scoring.replies import Replies
+from helmeff_ray.scoring.spending import Spending, Spent
+from helmeff_ray.scoring.stored import identity_of, scored_entries
+from helmeff_ray.sweep.endpoint import OWN_KEY_VARIABLE
+from helmeff_ray.sweep.prompts import PromptText
+
+
+class ScoreJob(ServiceJob):
+    """HELM runs beside the driver, and asks through it."""
+
+    reachable_from_driver = True
+
+    def __init__(
+        self,
+        helm: Helm,
+        entries: list[str],
+        recorder: Recorder,
+        allowance: Allowance,
+        executor: Executor,
+        config: Config,
+        text: PromptText,
+    ) -> None:
+        super().__init__(recorder, allowance, executor, config, text)
+        assert config.score is not None
+        self._helm, self._entries, self._score = helm, entries, config.score
+        self._run_dir = self._writer.run_dir.absolute()
+        self._folder = own_suite.work_folder(self._run_dir, self.target.name)
+        self._scored = scored_entries(self._run_dir, self.target, self._score.max_instances)
+        self._failures: dict[str, str] = {}
+        self._shortfall: str | None = None
+        self._spending: Spending | None = None
+
+    @property
+    def _missing(self) -> list[str]:
+        return [entry for entry in self._entries if entry not in self._scored]
+
+    @property
+    def finished(self) -> bool:
+        return not self._missing
+
+    def progress(self) -> Standing:
+        return Standing(len(self._entries) - len(self._missing), len(self._entries))
+
+    def end(self, ending: Ending) -> None:
+        super().end(ending)
+        self.record.shortfall = self._shortfall
+        self._note_entries()
+
+    def _note_entries(self) -> None:
+        # A target with no score yet may still be corrected, which one with anything in `scores` may not.
+        if self._scored:
+            states = {entry: self._failures.get(entry, own_suite.NOT_REACHED) for entry in self._missing}
+            self.record.scores = dict.fromkeys(sorted(self._scored), own_suite.SCORED) | states
+
+    async def _use(self, access: Access) -> Ending:
+        assert access.target.endpoint is not None
+        self._failures.clear()
+        try:
+            task = await self._task(access)
+        except (OSError, InputError) as error:
+            return Ending("failed", str(error))
+        self._spending = self._spending or Spending(self._allowance, access.target.endpoint, bool(self.target.served))
+        relay = Relay(access, self._spending)
+        try:
+            async with started(self._helm, self._score, task, self._folder, self._hidden_variables()) as child:
+                await self._converse(child, relay)
+        except HelmCrashed as error:
+            return Ending("failed", f"HELM failed: {error}; see {self._folder / 'helm.log'}")
+        except GiveUp as error:
+            return Ending("failed", str(error))
+        except Spent as error:
+            done, total, _ = self.progress()
+            self._shortfall = f"{error}, with {done} of {total} run entries scored; raise it, and resume"
+            if not done:
+                return Ending("failed", self._shortfall)
+        finally:
+            await relay.close()
+        return Ending("failed", self._failure_summary()) if self._failures else Ending("done")
+
+    def _hidden_variables(self) -> list[str]:
+        """No endpoint's key reaches HELM, its scenarios' code or its log."""
+        named = [keys.key_env for model in self._config.model.values() for keys in (model, *model.variants.values())]
+        own = self.target.endpoint.key_variables if self.target.endpoint else ()
+        return [name for name in [*named, *own, OWN_KEY_VARIABLE] if name]
+
+    async def _task(self, access: Access) -> Event:
+        name = tokenizer_id(self.target)
+        folder = await asyncio.to_thread(hub.model_folder, name, "tokenizer") if name else None
+        if access.context_tokens and folder is None:
+            self.record.warn(f"prompts are not fitted to its context; set model.{self.target.model}.tokenizer for that")
+        notes = own_suite.RunNotes(
+            target=self.target.name,
+            settings=identity_of(self.target),
+            dtype=(self.record.environment or {}).get("dtype"),
+            quantized=self.record.quantized,
+            max_instances=self._score.max_instances,
+            helm_version=self._helm.version,
+        )
+        return {
+            "mode": "score",
+            "entries": self._missing,
+            "model": own_suite.helm_model_of(self.target.name),
+            "tokenizer": folder and str(folder),
+            "context_tokens": access.context_tokens,
+            "suite": str(own_suite.suite_folder(self._run_dir)),
+            "notes": notes.model_dump(mode="json"),
+            "notes_file": own_suite.NOTES_FILE,
+            "left_out_file": LEFT_OUT_FILE,
+        }
+
+    async def _converse(self, child: HelmProcess, relay: Relay) -> None:
+        replies, runs_left = Replies(self._folder / "replies.log"), Counter[str]()
+        try:
+            async with asyncio.TaskGroup() as answering:
+                async for event in child.events():
+                    if event["event"] == "question":
+                        answering.create_task(self._answer(event, child, relay, replies))
+                    elif event["event"] == "listed":
+                        runs_left[event["entry"]] = len(event["runs"])
+                    elif event["event"] == "failed":
+                        self._failures[event["entry"]] = self._secrets.out_of(failure_words(event, self._helm))
+                    elif event["event"] == "finished":
+                        note_fetched(self._helm.data_dir, event, self._score.max_instances)
+                        runs_left[event["entry"]] -= 1
+                        if not runs_left[event["entry"]]:
+                            self._scored.add(event["entry"])
+                            self._note_entries()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _answer(self, event: Event, child: HelmProcess, relay: Relay, replies: Replies) -> None:
+        question = Question(**event["question"])
+        key = hashlib.sha256(json.dumps([identity_of(self.target), asdict(question)], sort_keys=True).encode()).hexdigest()
+        reply: Json | None = replies.get(key)
+        if reply is None:
+            try:
+                reply = await relay.answer(question)
+            except Rejected as error:
+                reply = {"error": self._secrets.out_of(str(error))}
+            else:
+                replies.add(key, reply)
+        child.send(reply | {"number": event["number"]})
+
+    def _failure_summary(self) -> str:
+        (entry, words), others = next(iter(self._failures.items())), len(self._failures) - 1
+        more = f"; {others} more failed, see {self._folder / 'helm.log'}" if others else ""
+        return f"{entry}: {words}{more}"
