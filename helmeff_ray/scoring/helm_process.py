@@ -31,7 +31,7 @@ _ASK_VERSION = "import importlib.metadata as m; print(m.version('crfm-helm'))"
 _VERSION_TIMEOUT_S = 60
 _LONGEST_LINE = 2**28
 _LONGEST_WORDS = 400
-_ADVICE = f"`make helm` builds it; or install crfm-helm=={_TESTED_VERSION} anywhere, and name that Python in score.helm_python"
+_ADVICE = f"Run `make helm`, or name a Python that has crfm-helm=={_TESTED_VERSION} in score.helm_python"
 
 
 class HelmMissing(InputError):

@@ -3,10 +3,8 @@
 import asyncio
 import hashlib
 import json
-import os
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict
-from pathlib import Path
 
 from helmeff_ray.assets import hub
 from helmeff_ray.assets.tokenizers import tokenizer_id
@@ -31,6 +29,8 @@ from helmeff_ray.scoring.spending import Spending, Spent
 from helmeff_ray.scoring.stored import identity_of, scored_entries
 from helmeff_ray.sweep.endpoint import OWN_KEY_VARIABLE
 from helmeff_ray.sweep.prompts import PromptText
+
+_MOST_REASONS = 3
 
 
 class ScoreJob(ServiceJob):
@@ -158,7 +158,9 @@ class ScoreJob(ServiceJob):
 
     async def _answer(self, event: Event, child: HelmProcess, relay: Relay, replies: Replies) -> None:
         question = Question(**event["question"])
-        key = hashlib.sha256(json.dumps([identity_of(self.target), asdict(question)], sort_keys=True).encode()).hexdigest()
+        key = hashlib.sha256(
+            json.dumps([identity_of(self.target), asdict(question)], sort_keys=True).encode()
+        ).hexdigest()
         reply: Json | None = replies.get(key)
         if reply is None:
             try:
@@ -170,6 +172,13 @@ class ScoreJob(ServiceJob):
         child.send(reply | {"number": event["number"]})
 
     def _failure_summary(self) -> str:
-        (entry, words), others = next(iter(self._failures.items())), len(self._failures) - 1
-        more = f"; {others} more failed, see {self._folder / 'helm.log'}" if others else ""
-        return f"{entry}: {words}{more}"
+        by_words = defaultdict(list)
+        for entry, words in self._failures.items():
+            by_words[words].append(entry)
+        reasons = [
+            f"{first}{f' and {len(others)} more' if others else ''}: {words}"
+            for words, (first, *others) in by_words.items()
+        ]
+        if len(reasons) > _MOST_REASONS:
+            reasons[_MOST_REASONS:] = [f"For the rest, see {self._folder / 'helm.log'}"]
+        return ". ".join(reasons)

@@ -75,7 +75,9 @@ def scored_tokens(choice: Json) -> list[tuple[str, float]] | None:
         return [(token["token"], token["logprob"] or 0.0) for token in logprobs["content"]]
     if logprobs.get("tokens") is None:
         return None
-    return [(token, logprob or 0.0) for token, logprob in zip(logprobs["tokens"], logprobs["token_logprobs"], strict=True)]
+    return [
+        (token, logprob or 0.0) for token, logprob in zip(logprobs["tokens"], logprobs["token_logprobs"], strict=True)
+    ]
 
 
 def until_stop(text: str, stops: list[str]) -> str:

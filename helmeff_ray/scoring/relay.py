@@ -87,7 +87,9 @@ class Relay:
             if status is Status.REJECTED and sent.complaint and self._adapt(sent):
                 continue
             await self._access.require_alive()
-            if status in _HOPELESS or (sent.complaint and status is Status.REJECTED and self._is_unknown(sent.complaint)):
+            if status in _HOPELESS or (
+                sent.complaint and status is Status.REJECTED and self._is_unknown(sent.complaint)
+            ):
                 raise GiveUp(words + (key_advice(self._access) if sent.measured.http_status in (401, 403) else ""))
             if status in (Status.REJECTED, Status.TOO_LARGE):
                 raise Rejected(f"the server says: {words}")
@@ -129,7 +131,9 @@ class Relay:
         body = self._spec.dialect.body(request)
         if self._cap_field and "max_tokens" in body:
             body[self._cap_field] = body.pop("max_tokens")
-        return merged(merged(body, {"generationConfig": fields} if "generationConfig" in body else fields), self._own_body)
+        return merged(
+            merged(body, {"generationConfig": fields} if "generationConfig" in body else fields), self._own_body
+        )
 
     def _url(self, request: Request) -> str:
         base = urlsplit(self._endpoint.url)

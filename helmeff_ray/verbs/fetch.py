@@ -37,7 +37,9 @@ def _fetch_scenarios(score: Score) -> list[dict[str, str]]:
         entry, words = next(iter(failures.items()))
         others = f" Also: {listing(list(failures)[1:], 3)}." if len(failures) > 1 else ""
         count = f"{len(failures)} of {len(entries)} run entries"
-        raise InputError(f"Cannot fetch {count} into {helm.data_dir}. For {entry}, HELM says: {words.rstrip('.')}.{others}")
+        raise InputError(
+            f"Cannot fetch {count} into {helm.data_dir}. For {entry}, HELM says: {words.rstrip('.')}.{others}"
+        )
     names = dict.fromkeys(map(scenario_of, entries))
     return [{"name": name, "part": "scenario", "folder": str(helm.data_dir)} for name in names]
 

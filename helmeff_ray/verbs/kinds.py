@@ -7,7 +7,6 @@ from pathlib import Path
 import pyarrow as pa
 
 from helmeff_ray.config.schema import Config
-from helmeff_ray.errors import InputError
 from helmeff_ray.runner.driver import JobFactory, grid_job
 from helmeff_ray.sampling.forecast import Forecast, forecast
 from helmeff_ray.store.manifest import Manifest
@@ -35,7 +34,9 @@ def kind_of(config: Config) -> SweepKind:
             return SweepKind("probe", load_tests.prepare, load_tests.forecast, load_tests.probe_outcome)
         return SweepKind("stages", load_tests.prepare, load_tests.forecast, load_tests.outcome)
     if config.score:
-        raise InputError("This release cannot score.")
+        from helmeff_ray.verbs import scoring
+
+        return SweepKind("tradeoff", scoring.prepare, scoring.forecast, scoring.outcome)
     return SweepKind("run", lambda *_: grid_job, forecast, _grid_outcome)
 
 

@@ -34,7 +34,9 @@ def prepare(config: Config, targets: Sequence[Target]) -> JobFactory:
     warn_once([("HELM", helm.caveat)])
     entries = listed_entries(helm, config.score)
     if model := named_model(config.score):
-        warn_once([("score.entries", f"the sweep's targets take the place of the models that it names, such as {model}")])
+        warn_once(
+            [("score.entries", f"the sweep's targets take the place of the models that it names, such as {model}")]
+        )
     for target in targets:
         scored_entries(run_dir_of(config), target, config.score.max_instances)  # For its refusal.
     return functools.partial(ScoreJob, helm, entries)
@@ -53,7 +55,9 @@ def _require_scorable(target: Target, config: Config) -> None:
     # A command of the user's loads what it likes, so there only their own word counts.
     is_random = asked.weights == "random" if target.served.command else target.weights == "random"
     if is_random or target.engine.get("load_format") == "dummy":
-        advice = f"Set model.{target.model}.weights=pretrained" if target.id else f"Give it some: model.{target.model}.id"
+        advice = (
+            f"Set model.{target.model}.weights=pretrained" if target.id else f"Give it some: model.{target.model}.id"
+        )
         raise InputError(f"{target.name} has random weights, whose score would mean nothing. {advice}.")
 
 

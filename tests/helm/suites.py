@@ -60,6 +60,8 @@ def scored_run(run_dir, scores, **notes):
             shown = [{"name": name} for name in ("${main_name}", "num_instances", "num_prompt_tokens", "ece_10_bin")]
             group = {"environment": {"main_name": "exact_match", "main_split": "test"}, "metrics": shown}
             groups = [group | {"name": name} for name in ("mmlu", f"mmlu_{subject}")]
-            (folder / NOTES_FILE).write_text(json.dumps({"target": target, "settings": record.settings, "groups": groups} | notes))
+            (folder / NOTES_FILE).write_text(
+                json.dumps({"target": target, "settings": record.settings, "groups": groups} | notes)
+            )
     manifest.write(run_dir)
     return run_dir

@@ -93,6 +93,8 @@ def _notes(rows: list[Row], against: str) -> list[str]:
         notes.append("No runtimes: add --from RUN, or time the same targets into this folder.")
     if bases := dict.fromkeys(row["base_target"] for row in rows if row["base_target"]):
         notes.append(f"A change is from {', '.join(bases)}, on the same instances.")
+        if any(row["verdict"] and row["group"].startswith("mmlu_") for row in rows):
+            notes[-1] += " The subjects share one 5% risk, so each one's interval is wider."
     if any(is_own_model(row["helm_model"]) and row.get("inference_runtime") for row in rows):
         notes.append("Observed is what HELM's requests took, with score.concurrency of them at once.")
     return notes

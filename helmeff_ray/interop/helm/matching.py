@@ -8,8 +8,8 @@ from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm.names import is_namesake, is_same_model
-from helmeff_ray.interop.helm.runs import HelmRun
 from helmeff_ray.interop.helm.own_suite import RunNotes
+from helmeff_ray.interop.helm.runs import HelmRun
 
 # A warning, after the name of what it is about.
 Note = tuple[str, str | None]

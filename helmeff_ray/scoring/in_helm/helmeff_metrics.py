@@ -91,7 +91,9 @@ class Watched(MetricInterface):
         for fold in sorted(set(folds.values())):
             kept = {instance for instance, own in folds.items() if own != fold}
             if isinstance(self._metric, EvaluateInstancesMetric):
-                asked = [one for one in state.request_states if one.instance.id in kept and not one.instance.perturbation]
+                asked = [
+                    one for one in state.request_states if one.instance.id in kept and not one.instance.perturbation
+                ]
                 again = self._metric.evaluate(ScenarioState(state.adapter_spec, asked), *arguments)
                 self._findings.left_out[fold] += again.aggregated_stats
             elif is_calibrated:

@@ -98,7 +98,8 @@ def register(name: str, tokenizer_folder: str | None, context_tokens: int | None
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
     spec = TokenizerSpec(
-        "helm.tokenizers.huggingface_tokenizer.HuggingFaceTokenizer", {"pretrained_model_name_or_path": tokenizer_folder}
+        "helm.tokenizers.huggingface_tokenizer.HuggingFaceTokenizer",
+        {"pretrained_model_name_or_path": tokenizer_folder},
     )
     ending = tokenizer.eos_token or ""
     register_tokenizer_config(TokenizerConfig(name, spec, ending, tokenizer.bos_token or ending))

@@ -1,0 +1,90 @@
+"""A real model, served by the sweep in two variants, against `helm-run` called by hand with HELM's own client."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from helmeff_ray.assets import hub
+from helmeff_ray.cluster.privacy import LOOPBACK_ONLY
+from helmeff_ray.interop.helm.own_suite import helm_model_of, suite_folder
+from helmeff_ray.interop.helm.runs import read_runs
+from tests.api.test_real_servers import MODEL, serving
+from tests.helm.test_real_helm import helm
+from tests.support.engines import vllm_cpu_environment
+
+ENTRIES = [
+    "mmlu:subject=astronomy,data_augmentation=robustness",
+    # Scores each choice by its log-probability.
+    "mmlu:subject=anatomy,method=multiple_choice_separate_original",
+    # Generates up to a stop sequence.
+    "simple_classification:max_eval_instances=4",
+]
+# The short one has no room for both examples.
+CONTEXTS = {"m/long": 256, "m/short": 100}
+
+
+def by_hand(folder, data, url, weights):
+    """One server stands for both variants, since they differ only in what HELM may send it."""
+    tokenizer = {"class_name": "helm.tokenizers.huggingface_tokenizer.HuggingFaceTokenizer"}
+    tokenizer["args"] = {"pretrained_model_name_or_path": str(weights)}
+    client = {"class_name": "helm.clients.vllm_client.VLLMClient"}
+    client["args"] = {"base_url": f"{url}/v1", "vllm_model_name": "m"}
+    files = {
+        "tokenizer_configs": [{"name": "hand/tokens", "tokenizer_spec": tokenizer}],
+        "model_deployments": [
+            {"name": helm_model_of(name), "tokenizer_name": "hand/tokens", "max_sequence_length": context}
+            | {"client_spec": client}
+            for name, context in CONTEXTS.items()
+        ],
+    }
+    (folder / "prod_env").mkdir(parents=True)
+    for name, content in files.items():
+        (folder / f"prod_env/{name}.yaml").write_text(yaml.safe_dump({name: content}))
+    models = ["--models-to-run", *map(helm_model_of, CONTEXTS)]
+    helm("helm-run", "-r", *ENTRIES, *models, "--suite", "hand", "-m", 100, "-o", data, "--disable-cache", cwd=folder)
+    return data / "runs/hand"
+
+
+def stats_of(suite):
+    return {
+        (run.spec.name, json.dumps(stat["name"], sort_keys=True)): stat.get("mean")
+        for run in read_runs(suite)
+        for stat in json.loads((run.folder / "stats.json").read_text())
+        if stat["name"]["name"] != "inference_runtime"
+    }
+
+
+@pytest.mark.helm
+@pytest.mark.vllm
+def test_the_scores_of_two_served_variants_equal_those_of_helm_run_by_hand(cli, data, tmp_path, monkeypatch):
+    for name, value in vllm_cpu_environment().items():
+        monkeypatch.setenv(name, value)
+    run, weights = tmp_path / "run", hub.model_folder(MODEL, "weights")
+    words = ["+sweep=score", f"model.m.id={MODEL}", "cluster.device=cpu", "cluster.cpus_per_worker=1"]
+    words += [f"model.m.variants.{name[2:]}.engine.max_model_len={context}" for name, context in CONTEXTS.items()]
+    words += [f"score.entries=[{','.join(ENTRIES)}]", "score.max_instances=100", f"score.data_dir={data}"]
+    result = cli(*words, f"run_dir={run}", "--format", "json")
+    assert result.code == 0, result.out + result.err
+
+    command = [Path(sys.executable).with_name("vllm"), "serve", weights, "--served-model-name=m"]
+    with serving([*command, "--dtype=float32", "--max-model-len=256"], tmp_path / "log", LOOPBACK_ONLY) as url:
+        theirs = by_hand(tmp_path / "hand", data, url, weights)
+    # Log-probabilities move in their last digits with what else is in the batch.
+    assert stats_of(suite_folder(run)) == pytest.approx(stats_of(theirs), rel=1e-3, abs=1e-4)
+
+    rows = {(row["group"], row["target"]): row for row in result.json}
+    for own in read_runs(theirs):
+        if subject := own.spec.scenario_spec.args.get("subject"):
+            (row,) = [row for row in result.json if (row["group"], row["helm_model"]) == (f"mmlu_{subject}", own.model)]
+            assert row["score_low"] <= row["score"] == own.score("exact_match", "test") <= row["score_high"]
+    long, short = (rows["mmlu_astronomy", name] for name in CONTEXTS)
+    assert short["num_train_instances"] < long["num_train_instances"] == 2
+    assert (short["base_target"], short["change_instances"], short["verdict"]) == ("m/long", 6, "within noise")
+    assert short["change"] == pytest.approx(short["score"] - long["score"])
+
+    logs = {file: file.stat().st_size for file in run.rglob("*.log")}
+    assert cli(*words, f"run_dir={run}", "--format", "json").json == result.json
+    assert {file: file.stat().st_size for file in run.rglob("*.log")} == logs  # No server was started, nor HELM.
