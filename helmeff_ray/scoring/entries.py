@@ -66,7 +66,7 @@ def failure_words(event: Event, helm: Helm) -> str:
     words = shortened(event["words"]).rstrip(".")
     if event["data"]:
         return f"its data is not in {helm.data_dir}, and HELM cannot get it ({words}); see `helmeff fetch`"
-    return f"HELM says: {words}"
+    return words if event.get("from_target") else f"HELM says: {words}"
 
 
 def fetch_data(helm: Helm, score: Score, entries: list[str]) -> dict[str, str]:

@@ -27,10 +27,12 @@ from helmeff_ray.scoring.relay import Rejected, Relay
 from helmeff_ray.scoring.replies import Replies
 from helmeff_ray.scoring.spending import Spending, Spent
 from helmeff_ray.scoring.stored import identity_of, scored_entries
+from helmeff_ray.store.outputs import log_path
 from helmeff_ray.sweep.endpoint import OWN_KEY_VARIABLE
 from helmeff_ray.sweep.prompts import PromptText
 
 _MOST_REASONS = 3
+_DEATHS_OF_A_BAD_ENTRY = 2
 
 
 class ScoreJob(ServiceJob):
@@ -57,10 +59,17 @@ class ScoreJob(ServiceJob):
         self._failures: dict[str, str] = {}
         self._shortfall: str | None = None
         self._spending: Spending | None = None
+        # The entry whose requests were last sent, and how often its server died under each.
+        self._asking: str | None = None
+        self._deaths = Counter[str]()
 
     @property
     def _missing(self) -> list[str]:
         return [entry for entry in self._entries if entry not in self._scored]
+
+    @property
+    def _untried(self) -> list[str]:
+        return [entry for entry in self._missing if entry not in self._failures]
 
     @property
     def finished(self) -> bool:
@@ -82,7 +91,9 @@ class ScoreJob(ServiceJob):
 
     async def _use(self, access: Access) -> Ending:
         assert access.target.endpoint is not None
-        self._failures.clear()
+        self._blame_last_death()
+        if not self._untried:
+            return Ending("failed", self._failure_summary())
         try:
             task = await self._task(access)
         except (OSError, InputError) as error:
@@ -105,6 +116,14 @@ class ScoreJob(ServiceJob):
             await relay.close()
         return Ending("failed", self._failure_summary()) if self._failures else Ending("done")
 
+    def _blame_last_death(self) -> None:
+        """So that an entry which brings the server down does not take those after it too."""
+        entry, self._asking = self._asking, None
+        if entry is not None and entry in self._untried:
+            self._deaths[entry] += 1
+            if self._deaths[entry] >= _DEATHS_OF_A_BAD_ENTRY:
+                self._failures[entry] = f"its server died each time; see {log_path(self._run_dir, self.target.name)}"
+
     def _hidden_variables(self) -> list[str]:
         """No endpoint's key reaches HELM, its scenarios' code or its log."""
         named = [keys.key_env for model in self._config.model.values() for keys in (model, *model.variants.values())]
@@ -126,7 +145,7 @@ class ScoreJob(ServiceJob):
         )
         return {
             "mode": "score",
-            "entries": self._missing,
+            "entries": self._untried,
             "model": own_suite.helm_model_of(self.target.name),
             "tokenizer": folder and str(folder),
             "context_tokens": access.context_tokens,
@@ -143,6 +162,8 @@ class ScoreJob(ServiceJob):
                 async for event in child.events():
                     if event["event"] == "question":
                         answering.create_task(self._answer(event, child, relay, replies))
+                    elif event["event"] == "running":
+                        self._asking = event["entry"]
                     elif event["event"] == "listed":
                         runs_left[event["entry"]] = len(event["runs"])
                     elif event["event"] == "failed":

@@ -64,6 +64,7 @@ class Relay:
         self._own_body = {name: value for name, value in self._endpoint.body.items() if name not in _FORCING_FIELDS}
         self._least_cap, self._cap_field = self._endpoint.min_output_tokens, self._endpoint.output_cap_field
         self._rejected_fields: set[str] = set()
+        self._has_answered = False
 
     async def answer(self, question: Question) -> Json:
         """Raises Rejected, GiveUp, Spent, or WorkerLost if its server has died."""
@@ -82,6 +83,7 @@ class Relay:
             sent = await self._send(question)
             status = sent.measured.status
             if status in _ANSWERED:
+                self._has_answered = True
                 return sent
             words = shortened(" ".join(without_secrets(sent.measured.error or "", self._secrets).split()))
             if status is Status.REJECTED and sent.complaint and self._adapt(sent):
@@ -102,7 +104,7 @@ class Relay:
             self._spending.pacing.pause(pause_s)
 
     def _is_unknown(self, complaint: Complaint) -> bool:
-        return complaint.is_about_model(self._model) and not self._access.placement
+        return complaint.is_about_model(self._model) and not (self._has_answered or self._access.placement)
 
     async def _send(self, question: Question) -> _Sent:
         def cap() -> int:

@@ -67,6 +67,8 @@ class Examinee(Provider):
     """A request's `user` field names the words that it is wrong about. It is surer of longer prompts."""
 
     async def _answer(self, request, seen, fault, began):
+        if seen.body.get("stream"):  # It is being timed.
+            return await super()._answer(request, seen, fault, began)
         dialect = next((name for route, name in _ROUTES.items() if request.path.endswith(route)), "gemini")
         counted, _ = self._said(seen, fault)
         text = fault.get("says") or " " + answer_to(seen.prompt, seen.body.get("user"))

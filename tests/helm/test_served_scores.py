@@ -24,6 +24,7 @@ ENTRIES = [
 ]
 # The short one has no room for both examples.
 CONTEXTS = {"m/long": 256, "m/short": 100}
+EXTENSION = "tests.helm.prompt_logprobs.Loaded"
 
 
 def by_hand(folder, data, url, weights):
@@ -66,11 +67,13 @@ def test_the_scores_of_two_served_variants_equal_those_of_helm_run_by_hand(cli, 
     words = ["+sweep=score", f"model.m.id={MODEL}", "cluster.device=cpu", "cluster.cpus_per_worker=1"]
     words += [f"model.m.variants.{name[2:]}.engine.max_model_len={context}" for name, context in CONTEXTS.items()]
     words += [f"score.entries=[{','.join(ENTRIES)}]", "score.max_instances=100", f"score.data_dir={data}"]
+    words += [f"model.m.engine.worker_extension_cls={EXTENSION}", "cluster.max_restarts=0"]
     result = cli(*words, f"run_dir={run}", "--format", "json")
     assert result.code == 0, result.out + result.err
 
     command = [Path(sys.executable).with_name("vllm"), "serve", weights, "--served-model-name=m"]
-    with serving([*command, "--dtype=float32", "--max-model-len=256"], tmp_path / "log", LOOPBACK_ONLY) as url:
+    command += ["--dtype=float32", "--max-model-len=256", f"--worker-extension-cls={EXTENSION}"]
+    with serving(command, tmp_path / "log", LOOPBACK_ONLY) as url:
         theirs = by_hand(tmp_path / "hand", data, url, weights)
     # Log-probabilities move in their last digits with what else is in the batch.
     assert stats_of(suite_folder(run)) == pytest.approx(stats_of(theirs), rel=1e-3, abs=1e-4)

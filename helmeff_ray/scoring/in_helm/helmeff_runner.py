@@ -12,6 +12,7 @@ import helm.benchmark.runner
 import helmeff_model
 from helm.benchmark.adaptation.adapter_spec import ADAPT_MULTIPLE_CHOICE_JOINT
 from helm.benchmark.augmentations.data_augmenter import create_data_augmenter
+from helm.benchmark.executor import ExecutorError
 from helm.benchmark.runner import Runner
 from helm.benchmark.scenarios.scenario import EVAL_SPLITS, create_scenario, get_scenario_cache_path
 from helm.clients.auto_client import AutoClient
@@ -37,7 +38,7 @@ origins: dict[str, tuple[str, int]] = {}
 def own_words(error: BaseException) -> str:
     """HELM appends the whole request to some errors, and NLTK frames its own in asterisks."""
     words = " ".join(str(error).partition(" Request: Request(")[0].replace("**", "").split())
-    return words if type(error).__name__ == "ExecutorError" else f"{type(error).__name__}: {words}"
+    return words if isinstance(error, ExecutorError) else f"{type(error).__name__}: {words}"
 
 
 def _requests(run_spec: Any, instances: list[Any]) -> int:
@@ -72,11 +73,13 @@ class ReportingRunner(Runner):
             try:
                 scenario = self._prepared(run_spec)
                 if link.task["mode"] == "score":
+                    link.tell("running", entry=entry)
                     self._run_and_keep(run_spec, scenario)
             except Exception as error:
                 traceback.print_exc()
-                is_data = isinstance(error, NoData)
-                link.tell("failed", entry=entry, words=str(error) if is_data else own_words(error), data=is_data)
+                is_data, from_target = isinstance(error, NoData), isinstance(error, ExecutorError)
+                words = str(error) if is_data else own_words(error)
+                link.tell("failed", entry=entry, words=words, data=is_data, from_target=from_target)
             else:
                 link.tell("finished", entry=entry, requests=_requests(run_spec, scenario.get_instances(None)))
 
