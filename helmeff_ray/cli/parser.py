@@ -158,7 +158,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     stages.add_argument("--token-s", type=float, metavar="S", help="likewise, on the time per token")
     serving.add_simulate_flags(verb("simulate", "what a stage of load would show, from a probe of the server"))
     serving.add_capacity_flags(verb("capacity", "the highest rate inside latency limits, its GPUs and its price"))
-    verbs = dict(subparsers.choices)
+    verbs: dict[str, argparse.ArgumentParser] = dict(subparsers.choices)
     parser.description = f"{_PURPOSE}\n\n{_by_purpose(verbs)}"
     return parser, verbs
 

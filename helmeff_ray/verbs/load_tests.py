@@ -64,14 +64,16 @@ def _source(config: Config) -> tuple[Traffic | None, list[tuple[str, str]]]:
         return traffic_of_grid(grid_cells(config.grid)), []
     path = Path(load.workload).expanduser().absolute()
     changed = path.stat().st_mtime_ns if path.exists() else None
-    traffic, notes = _read_once(path, changed, tuple(load.columns.items()))
+    traffic, notes = _read_once(path, changed, tuple(load.columns.items()), load.plays_trace)
     return traffic, [(path.name, note) for note in notes]
 
 
 @functools.lru_cache(maxsize=1)
-def _read_once(path: Path, changed: int | None, columns: tuple[tuple[str, str], ...]) -> tuple[Traffic, list[str]]:
+def _read_once(
+    path: Path, changed: int | None, columns: tuple[tuple[str, str], ...], needs_times: bool
+) -> tuple[Traffic, list[str]]:
     try:
-        return read_traffic(path, dict(columns))
+        return read_traffic(path, dict(columns), needs_times=needs_times)
     except InputError as error:
         raise InputError(str(error).replace("--column ", "load.columns.")) from error
 

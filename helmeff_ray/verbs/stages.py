@@ -12,6 +12,7 @@ from helmeff_ray.serving.stage_checks import lateness_s
 from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
 from helmeff_ray.store.manifest import StageRecord, TargetRecord, read_manifest
 from helmeff_ray.store.stages import read_stage
+from helmeff_ray.sweep.measurement import Status
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
 _CLIENT_LIMITED = "the client could not keep its schedule, so these times are partly its own; see load.clients"
@@ -68,6 +69,9 @@ def _figures(rows: pa.Table, stage: StageRecord, limits: Limits) -> dict[str, An
     figures = summarize(Requests.of(rows), limits, stage.is_open_loop)
     sent = rows.filter(pc.is_valid(rows["sent_s"]))
     cached, prompt = (pc.sum(rows[name]).as_py() for name in ("cached_tokens", "prompt_tokens"))
+    good = rows.filter(pc.field("status") == Status.OK.value)
+    for name in ("prompt_tokens", "output_tokens"):
+        figures |= {name: pc.mean(good[name]).as_py(), f"{name}_std": pc.stddev(good[name]).as_py()}
     return figures | {
         "late_p99_s": float(np.percentile(lateness_s(sent), 99)) if len(sent) else None,
         "cached_share": cached / prompt if cached is not None and prompt else None,
