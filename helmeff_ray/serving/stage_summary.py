@@ -21,8 +21,10 @@ _BLOCKS = 10
 _SHED = (Status.RATE_LIMITED, Status.SERVER_ERROR, Status.TIMEOUT, Status.CONNECTION_ERROR, Status.CUT)
 _MOST_SHED_SHARE = 0.05
 _LEAST_FOR_A_TREND = 8
-# In standard deviations of the number in flight, and as a share of what arrived meanwhile.
-_BACKLOG_SCORE, _BACKLOG_SHARE = 3, 0.05
+# In standard deviations of the number in flight, and as a share of what arrived meanwhile. A batch that is only
+# settling grows too: in simulated 20 s stages at 90% of an H200's capacity, by 13% of the arrivals and rarely by 25%.
+_BACKLOG_SCORE, _BACKLOG_SHARE = 3, 0.25
+_MOMENTS_A_QUARTER = 20
 
 
 @dataclass(frozen=True)
@@ -129,8 +131,7 @@ def _queue_grows(requests: Requests) -> bool:
     # A server that admits everyone grows its batch in place of a queue. That shows once the first requests have ended.
     if np.median(runtime_s[: count // 4]) > seconds / 4:
         return False
-    halfway, at_end = (
-        int(((arrival_s <= moment) & (arrival_s + runtime_s > moment)).sum())
-        for moment in (arrival_s[0] + seconds / 2, arrival_s[-1])
-    )
-    return at_end - halfway > max(_BACKLOG_SCORE * math.sqrt(at_end + halfway), _BACKLOG_SHARE * count / 2)
+    moments = arrival_s[0] + seconds * np.linspace(0, 1, 4 * _MOMENTS_A_QUARTER)
+    in_flight = np.searchsorted(arrival_s, moments) - np.searchsorted(np.sort(arrival_s + runtime_s), moments)
+    _, earlier, _, later = (quarter.mean() for quarter in np.array_split(in_flight, 4))
+    return bool(later - earlier > max(_BACKLOG_SCORE * math.sqrt(later + earlier), _BACKLOG_SHARE * count / 2))
