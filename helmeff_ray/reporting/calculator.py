@@ -32,6 +32,7 @@ _KINDS = {
     "served": "served ones are of a dedicated server, with its HTTP front end",
     "denoised": "denoised ones include a provider's network and stack, without its queueing",
 }
+_OF_OTHER_ANSWERERS = ("it was answered by", "more than one model or provider answered")
 _SCRIPTS_FIELDS = {
     "model", "variant", "backend", "kind", "device", "dtype", "gpus", "watts", "surfaces", "helm", "variance",
     "problem",
@@ -60,12 +61,7 @@ class Calculator:
 
     def caveats(self) -> list[str]:
         """Those that `predict` gives with any answer."""
-        notes = [
-            (one.name, note)
-            for one in self._by_prominence()
-            for note in (one.failures.is_notable and one.failures.sentence(), one.model.caveat, host_warning(one.model))
-            if note
-        ]
+        notes = [(one.name, note) for one in self._by_prominence() for note in _caveats(one)]
         caveats = [f"{some_of(names)}: {note}." for note, names in by_note(notes).items()]
         kinds = [text for kind, text in _KINDS.items() if any(one.model.kind == kind for one in self.candidates)]
         return caveats + [f"Kinds differ: {'; '.join(kinds)}."] * (len(kinds) > 1)
@@ -90,7 +86,7 @@ class Calculator:
             {
                 "Target": one.name,
                 "At once": f"{level['concurrency']:,}",
-                "Failed": f"{level['failed']} ({units.percent(level['failed_share'])})",
+                "Failed": level["failed"] + f" ({level['failed_share']})" * bool(level["failed_share"]),
                 "Median": units.duration(level["median_runtime_s"]),
                 "95th percentile": units.duration(level["p95_runtime_s"]),
                 "Tokens/s": units.figure(level["output_tokens_per_s"]),
@@ -126,10 +122,17 @@ class Calculator:
 def _levels(one: Candidate) -> Iterator[dict[str, Any]]:
     for level in one.model.under_load:
         count = one.failures.levels.get(level.concurrency, Count(0, 0))
-        yield level.model_dump(exclude={"requests", "failure_rate"}) | {
-            "failed": str(count),
-            "failed_share": count.share,
-        }
+        failures = {"failed": str(count), "failed_share": units.percent(count.share) if count.failed else ""}
+        yield level.model_dump(exclude={"requests", "failure_rate"}) | failures
+
+
+def _caveats(one: Candidate) -> Iterator[str | None]:
+    if one.failures.is_notable:
+        yield one.failures.sentence()
+    yield one.model.caveat
+    yield host_warning(one.model)
+    # The page may call an endpoint by the model that was asked for.
+    yield from (warning for warning in one.model.warnings if warning.startswith(_OF_OTHER_ANSWERERS))
 
 
 def _summary(one: Candidate) -> Row:

@@ -68,9 +68,9 @@ class ShownTarget:
     @property
     def runs_on(self) -> str:
         model = self.model
-        if model.device:
-            return f"{model.gpus} × {model.device}" if model.gpus else model.device
-        return model.id if model.id and model.id not in self.name and model.kind == "denoised" else ""
+        if model.kind == "denoised" and model.id and model.id not in self.name:
+            return " at ".join(filter(None, [model.id, model.device]))
+        return f"{model.gpus} × {model.device}" if model.gpus and model.device else model.device or ""
 
 
 def shown_targets(runs: list[Run]) -> list[ShownTarget]:

@@ -39,7 +39,7 @@ function drawOverTime() {
 
 // A level at which requests failed is hollow and says so, even if none succeeded.
 function burstTraces(target, column, format, withTail) {
-  const levels = target.levels.map((level) => ({ ...level, y: level[column], high: withTail ? level.p95_runtime_s : null, open: level.failed_share > 0 }));
+  const levels = target.levels.map((level) => ({ ...level, y: level[column], high: withTail ? level.p95_runtime_s : null, open: level.failed_share !== "" }));
   const [answered, failing] = [levels.filter(({ y }) => y !== null), levels.filter(({ open }) => open)];
   const line = series(target, {
     x: answered.map(({ concurrency }) => concurrency), y: answered.map(({ y }) => y), mode: "lines+markers", marker: markers(target.style, answered),
@@ -47,8 +47,9 @@ function burstTraces(target, column, format, withTail) {
     ...hover(answered.map(({ y, failed }) => `${target.name}: ${format(y)}; ${failed} failed`)),
   });
   const words = {
-    type: "scatter", mode: "text", x: failing.map(({ concurrency }) => concurrency), y: failing.map(({ y }) => y ?? 0), hoverinfo: "skip",
-    text: failing.map(({ failed_share, y }) => asText(y === null ? `${target.name}: ${percent(failed_share)} failed` : `${percent(failed_share)} failed`)),
+    type: "scatter", mode: "markers+text", marker: { size: 14, opacity: 0 }, hoverinfo: "skip",
+    x: failing.map(({ concurrency }) => concurrency), y: failing.map(({ y }) => y ?? 0),
+    text: failing.map(({ failed_share, y }) => asText(y === null ? `${target.name}: ${failed_share} failed` : `${failed_share} failed`)),
     textposition: failing.map(({ y }) => (y === null ? "top center" : "bottom center")), textfont: { color: styleOf(target.style).color }, cliponaxis: false,
   };
   return [line, words];
