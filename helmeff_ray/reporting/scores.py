@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from helmeff_ray import units
-from helmeff_ray.reporting.targets import Row, by_note, some_of
+from helmeff_ray.reporting.targets import Row, some_of
 
 # A row of `tradeoff`.
 Score = dict[str, Any]
@@ -21,11 +21,15 @@ _CHART_COLUMNS = (
 class Scores:
     # Targets go by the page's names.
     rows: list[Score] = field(default_factory=list)
-    notes: list[tuple[str, str | None]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, rows: list[Score], warnings: list[str]) -> None:
+        self.rows += rows
+        self.warnings += [warning for warning in warnings if warning not in self.warnings]
 
     @property
     def is_shown(self) -> bool:
-        return bool(self.rows or self.notes)
+        return bool(self.rows or self.warnings)
 
     def _groups(self) -> tuple[dict[str, list[Score]], dict[str, list[Score]]]:
         """The wholes, and their parts such as MMLU's subjects. In each, the best score is first."""
@@ -56,35 +60,31 @@ class Scores:
     def part_rows(self) -> list[Row]:
         return [_row(row) for rows in self._groups()[1].values() for row in rows]
 
-    def caveats(self) -> list[str]:
-        notes = [*self.notes, *((row["target"], row["caveat"]) for row in self.rows)]
-        return [f"{some_of(names)}: {note}." for note, names in by_note(notes).items()]
-
     def chart(self) -> list[Score]:
         groups = [rows for level in self._groups() for rows in level.values()]
-        return [{name: row.get(name) for name in _CHART_COLUMNS} for rows in groups for row in rows]
+        return [{name: row[name] for name in _CHART_COLUMNS} for rows in groups for row in rows]
 
 
 def _difference(best: Score, other: Score) -> str:
     """Variants are compared on the same instances, which says more than their two intervals."""
     for variant, base in ((best, other), (other, best)):
-        if variant.get("base_target") == base["target"]:
+        if variant["base_target"] == base["target"]:
             return (
                 ", which is within noise" if variant["verdict"] == "within noise" else ", which is worse beyond noise"
             )
-    if best.get("score_low") is None or other.get("score_low") is None:
+    if best["score_low"] is None or other["score_low"] is None:
         return ", with no interval to judge by"
     overlap = best["score_low"] <= other["score_high"] and other["score_low"] <= best["score_high"]
     return ", and their intervals overlap" * overlap
 
 
 def _interval(row: Score) -> str:
-    low, high = row.get("score_low"), row.get("score_high")
+    low, high = row["score_low"], row["score_high"]
     return "" if low is None else f"{units.figure(low)} to {units.figure(high)}"
 
 
 def _change(row: Score) -> str:
-    if not row.get("verdict"):
+    if not row["verdict"]:
         return ""
     interval = f"{row['change_low']:+.3f} to {row['change_high']:+.3f}"
     return f"{row['verdict']}: {row['change']:+.3f} ({interval}) from {row['base_target']}"
@@ -98,8 +98,8 @@ def _row(row: Score) -> Row:
         "95% interval": _interval(row),
         "Verdict": _change(row),
         "Metric": f"{row['metric']}, {'lower' if row['lower_is_better'] else 'higher'} is better",
-        "Instances": f"{row['instances']:,}" if row.get("instances") else "",
+        "Instances": f"{row['instances']:,}" if row["instances"] else "",
         "Runtime": runtime + " (extrapolated)" * bool(row["extrapolated"]),
         "Cost of 1,000": units.dollars(row["cost_usd"] and 1000 * row["cost_usd"]),
-        "On the frontier": _STANDINGS.get(row.get("standing") or "", ""),
+        "On the frontier": _STANDINGS.get(row["standing"], ""),
     }

@@ -8,7 +8,9 @@ from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import MOST_TOKENS
 from helmeff_ray.reporting.page import Content, render
-from helmeff_ray.reporting.scores import Scores
+from helmeff_ray.verbs.report_scores import scores_of
+from helmeff_ray.interop.helm.own_suite import has_scores
+from functools import partial
 from helmeff_ray.reporting.targets import TRIAL_COLUMNS, Run, shown_targets
 from helmeff_ray.store.files import write_atomically
 from helmeff_ray.store.manifest import read_manifest
@@ -34,17 +36,16 @@ def report(
     gpu_usd_per_hour: float | None = None,
 ) -> pa.Table:
     """Write one self-contained HTML file. One row, with its `path`."""
-    if suite is None and (schema or metric or mapping):
-        raise InputError("--schema, --metric and --map go with --suite.")
     sources = list({folder.resolve(): folder for folder in folders(run_dirs)}.values())
+    if (schema or metric or mapping) and suite is None and not any(map(has_scores, sources)):
+        raise InputError("--schema, --metric and --map go with --suite, or with a run that has scores.")
     baselines = folders(baseline) if baseline else []
     names = _names([*sources, *baselines])
     runs = _runs(sources, baselines, names, prices, gpu_usd_per_hour)
     targets = shown_targets(runs)
     changes = changes_against(baselines, names, runs, targets) if baselines else None
-    scores = Scores()
-    if suite:
-        scores.rows = tradeoff(suite, from_runs=sources, schema=schema, metric=metric, mapping=mapping).to_pylist()
+    scoring = partial(tradeoff, schema=schema, metric=metric, mapping=mapping, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour)
+    scores = scores_of(runs, targets, Path(suite).expanduser() if suite else None, scoring)
     page = render(Content(runs, targets, MOST_TOKENS, changes, load_of(runs, targets), scores))
     path = Path(out).expanduser() if out else sources[0] / "report.html"
     require_outside_runs(path)

@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 
 import helmeff_ray
+from tests.helm.suites import answers, scored_run
 from tests.support.commands import helmeff
 from tests.support.known import grid_samples, run_of, table_of, truth
 from tests.support.provider import Provider
@@ -127,4 +128,18 @@ def eight_endpoints(tmp_path_factory):
     with Provider() as provider:
         models = [word for number in range(8) for word in provider.words(name=f"e{number}")[1:]]
         helmeff("+sweep=api", "~model.api", *models, *_QUICK, *_GRID, "grid.concurrency=[1,2]", f"run_dir={run}")
+    return run
+
+
+@once
+def variants(tmp_path_factory):
+    """`fp8` takes 70% of the time and gets 2 more of 60 questions wrong; `int2` takes half, and gets 30 wrong."""
+    run = tmp_path_factory.mktemp("report") / "run"
+    factors = {"m/bf16": 1, "m/fp8": 0.7, "m/int2": 0.5}
+    run_of(run, *(target(name, factor) for name, factor in factors.items()), device="A100", arch="llama3_2_1b")
+    right = {"m/bf16": 50, "m/fp8": 48, "m/int2": 20}
+    scores = {name: {"law": answers([1] * count + [0] * (60 - count))} for name, count in right.items()}
+    scored_run(run, scores, skipped={"toxicity": "it needs an outside service"})
+    helmeff_ray.fit(run)
+    page_of(run)
     return run
