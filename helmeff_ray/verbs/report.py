@@ -1,4 +1,5 @@
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -7,10 +8,8 @@ from helmeff_ray.analysis.models.fit import unfitted_model
 from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import MOST_TOKENS
-from helmeff_ray.reporting.page import Content, render
-from helmeff_ray.verbs.report_scores import scores_of
 from helmeff_ray.interop.helm.own_suite import has_scores
-from functools import partial
+from helmeff_ray.reporting.page import Content, render
 from helmeff_ray.reporting.targets import TRIAL_COLUMNS, Run, shown_targets
 from helmeff_ray.store.files import write_atomically
 from helmeff_ray.store.manifest import read_manifest
@@ -19,6 +18,7 @@ from helmeff_ray.store.trials import read_trials
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.report_changes import changes_against
 from helmeff_ray.verbs.report_load import load_of
+from helmeff_ray.verbs.report_scores import scores_of
 from helmeff_ray.verbs.tables import PathLike, folders, table_of
 from helmeff_ray.verbs.tradeoff import tradeoff
 
@@ -44,7 +44,9 @@ def report(
     runs = _runs(sources, baselines, names, prices, gpu_usd_per_hour)
     targets = shown_targets(runs)
     changes = changes_against(baselines, names, runs, targets) if baselines else None
-    scoring = partial(tradeoff, schema=schema, metric=metric, mapping=mapping, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour)
+    scoring = partial(
+        tradeoff, schema=schema, metric=metric, mapping=mapping, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour
+    )
     scores = scores_of(runs, targets, Path(suite).expanduser() if suite else None, scoring)
     page = render(Content(runs, targets, MOST_TOKENS, changes, load_of(runs, targets), scores))
     path = Path(out).expanduser() if out else sources[0] / "report.html"

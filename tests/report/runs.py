@@ -110,6 +110,12 @@ _QUICK = ["cluster.executor=local", "sampling=fixed", "sampling.repeats=2"]
 _GRID = ["grid.prompt_tokens=[16,512]", "grid.output_tokens=[1,16]"]
 
 
+def sweep(*words):
+    """In a process of its own, since Playwright holds this one's event loop."""
+    result = helmeff(*words)
+    assert result.code == 0, result.err
+
+
 @once
 def crowded(tmp_path_factory):
     run = tmp_path_factory.mktemp("report") / "api"
@@ -118,7 +124,7 @@ def crowded(tmp_path_factory):
         faults = [{"status": 500, "message": HOSTILE}, {"status": 503, "message": "draining"}]
         provider.faults.extend([{}, faults[0], {}, faults[1]])
         words = provider.words(*_QUICK, *_GRID, *price, "grid.concurrency=[1,3,8]", "model.api.id=acme/large-1")
-        helmeff(*words, f"run_dir={run}")
+        sweep(*words, f"run_dir={run}")
     return run
 
 
@@ -127,7 +133,7 @@ def eight_endpoints(tmp_path_factory):
     run = tmp_path_factory.mktemp("report") / "eight"
     with Provider() as provider:
         models = [word for number in range(8) for word in provider.words(name=f"e{number}")[1:]]
-        helmeff("+sweep=api", "~model.api", *models, *_QUICK, *_GRID, "grid.concurrency=[1,2]", f"run_dir={run}")
+        sweep("+sweep=api", "~model.api", *models, *_QUICK, *_GRID, "grid.concurrency=[1,2]", f"run_dir={run}")
     return run
 
 

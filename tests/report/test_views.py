@@ -4,6 +4,7 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray import units
+from helmeff_ray.store.manifest import Manifest, TargetRecord
 from tests.helm.suites import answers, instance, scored_run, stat, write_run
 from tests.report.runs import page_of
 
@@ -34,7 +35,9 @@ def test_variants_stand_side_by_side_with_their_floors_and_scores(tab, variants)
 
 
 def test_a_run_with_only_scores_leads_with_them(tab, tmp_path):
-    run = scored_run(tmp_path / "run", {"m": {"law": answers([1, 1, 1, 0] * 5)}})
+    record = TargetRecord(settings={"backend": "vllm", "kind": "served"}, state="done")
+    Manifest(targets={"m": record}).write(tmp_path)
+    run = scored_run(tmp_path, {"m": {"law": answers([1, 1, 1, 0] * 5)}})
     tab.open(page_of(run), width=390)
     assert tab.text("h1").startswith("m scores 0.750 (0.5") and tab.charts() == {"score-intervals"}
     assert not tab.each("#calculator", "1") and tab.evaluate("document.documentElement.scrollWidth") <= 390
