@@ -11,16 +11,15 @@ from helmeff_ray import units
 from helmeff_ray.analysis.fits.outline import Outline
 from helmeff_ray.analysis.models.cost_model import NoAnswer
 from helmeff_ray.analysis.models.host import host_warning
-from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.reporting.failures import Failures
 from helmeff_ray.reporting.points import points_of
+from helmeff_ray.reporting.prices import price_text
 from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
 
 # The page opens on the measured request that is nearest to this.
 _USUAL_LENGTHS = {"prompt": 512, "output": 64}
 # A menu holds the lengths that were measured most, and none that is rare beside the commonest.
 _MOST_LENGTHS, _LEAST_SHARE_OF_COMMONEST = 30, 1 / 8
-_SECONDS_PER_HOUR, _MILLION = 3600, 1e6
 
 
 class Request(NamedTuple):
@@ -33,16 +32,17 @@ class Request(NamedTuple):
 class Candidate:
     """A target on which single requests were timed, with what holds of it whatever the request."""
 
-    def __init__(self, target: ShownTarget, most_points: int) -> None:
+    def __init__(self, target: ShownTarget, most_points: int, other_flags: list[str]) -> None:
         self.target, self.name, self.model = target, target.name, target.model
         self.points = points_of(target.model, target.trials, most_points)
         self.failures = Failures(target.trials)
+        self._other_flags = other_flags
 
     @property
     def flags(self) -> list[str]:
         """What a headline that names it must not leave out."""
         flags = [f"{units.percent(self.failures.total.share)} of attempts failed"] * self.failures.is_notable
-        return flags + ["depends on the host"] * bool(host_warning(self.model))
+        return flags + ["depends on the host"] * bool(host_warning(self.model)) + self._other_flags
 
     @property
     def cells(self) -> Row:
@@ -52,18 +52,6 @@ class Candidate:
             "Price": price_text(self.target.rates),
             "Kind": self.model.kind,
         }
-
-
-def price_text(rates: Rates) -> str:
-    if rates.usd_per_prompt_token is not None and rates.usd_per_output_token is not None:
-        per_million = (
-            units.dollars(usd * _MILLION) for usd in (rates.usd_per_prompt_token, rates.usd_per_output_token)
-        )
-        return "{} in, {} out a million".format(*per_million)
-    if rates.usd_per_s is None:
-        return ""
-    per_hour = units.dollars(rates.usd_per_s * _SECONDS_PER_HOUR / (rates.gpus or 1))
-    return f"{per_hour} a GPU-hour" if rates.gpus else f"{per_hour} an hour"
 
 
 @dataclass(frozen=True)

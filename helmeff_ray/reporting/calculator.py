@@ -12,6 +12,7 @@ from helmeff_ray.analysis.models.host import host_warning
 from helmeff_ray.analysis.models.summary import summary_rows
 from helmeff_ray.reporting.answers import Candidate, answer_rows, ask, common_lengths, opening_request
 from helmeff_ray.reporting.failures import Count
+from helmeff_ray.reporting.prices import prices_note
 from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
 from helmeff_ray.reporting.verdict import LEVEL_RATIO, verdict_of
 
@@ -40,9 +41,12 @@ _SCRIPTS_FIELDS = {
 
 
 class Calculator:
-    def __init__(self, targets: list[ShownTarget]) -> None:
+    def __init__(self, targets: list[ShownTarget], flags: dict[str, list[str]]) -> None:
+        """`flags` are what a headline must say of a target, by its name, beyond what its trials show."""
         most_points = min(_MOST_POINTS_OF_A_TARGET, _MOST_POINTS // max(1, len(targets)))
-        self.candidates = [Candidate(target, most_points) for target in targets if target.is_timed]
+        self.candidates = [
+            Candidate(target, most_points, flags.get(target.name, [])) for target in targets if target.is_timed
+        ]
         self.request = opening_request(self.candidates)
         self._answers, self.refusals = ask(self.candidates, self.request)
         self.verdict = verdict_of(self._answers, self.request)
@@ -67,16 +71,12 @@ class Calculator:
         return caveats + [f"Kinds differ: {'; '.join(kinds)}."] * (len(kinds) > 1)
 
     def basis(self) -> str:
-        all_rates = [one.target.rates for one in self.candidates]
-        sentences = ["± is a 95% interval."]
-        dated = [rates for rates in all_rates if rates.price_date]
-        if dates := {f"{rates.price_date}{f' ({rates.price_source})' * bool(rates.price_source)}" for rates in dated}:
-            sentences.append(f"Prices are of {', '.join(sorted(dates))}; --gpu-usd-per-hour or --prices sets your own.")
+        sentences = ["± is a 95% interval.", prices_note([one.target for one in self.candidates])]
         if any(one.target.rates.watts and not one.model.watts for one in self.candidates):
             sentences.append("Estimated energy is rated power × runtime.")
         if self.has_batches:
             sentences.append("Runtime is the whole batch's; cost and energy are one request's share.")
-        return " ".join(sentences)
+        return " ".join(filter(None, sentences))
 
     def summaries(self) -> list[Row]:
         return [_summary(one) for one in self.candidates if one.model.prompt_lengths()]

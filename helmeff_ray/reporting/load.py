@@ -1,36 +1,21 @@
 """Latency against sustained load: measured stages, over simulated curves, with the limits."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from helmeff_ray import units
-from helmeff_ray.reporting.stages import MeasuredStage, Mix
+from helmeff_ray.reporting.ranking import Ranking
+from helmeff_ray.reporting.stages import MeasuredStage, Mix, goal_text, statistic_of
 from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
-from helmeff_ray.serving.stage_summary import PERCENTILES, Limits
+from helmeff_ray.serving.capacity import Goal
+from helmeff_ray.serving.stage_summary import PERCENTILES
 
 _WAITS = {"first_token": "First token", "token": "Per token"}
 # Other tools often keep only a mean.
+# The simulated curve is of Poisson arrivals. Stages of another kind need not lie on it, and say so.
+_ARRIVALS = {"users": " with waiting users", "trace": " on a trace", "constant": " at even intervals"}
 _STATISTICS = {**{f"p{percent}": f"{percent}th percentile" for percent in PERCENTILES}, "p50": "median", "mean": "mean"}
-
-
-class Goal(NamedTuple):
-    """Of so many percent of the requests; and the rate that must be served, if one is known."""
-
-    limits: Limits
-    percentile: float
-    rate: float | None = None
-
-    @property
-    def statistic(self) -> str:
-        return f"p{self.percentile:g}"
-
-    def __str__(self) -> str:
-        parts = [
-            f"{words} under {units.duration(limit)}"
-            for words, limit in zip(("first tokens", "later tokens"), self.limits, strict=True)
-            if limit
-        ]
-        return f"{self.percentile:g}% of {' and of '.join(parts)}"
 
 
 class Curve(NamedTuple):
@@ -38,6 +23,8 @@ class Curve(NamedTuple):
     mix: Mix
     # Rows of `simulate`, by rising rate.
     rows: list[dict[str, Any]]
+    # The simulator's, on a stage that it was not fitted on.
+    check_error: float | None
 
 
 @dataclass
@@ -45,9 +32,12 @@ class Load:
     goal: Goal
     # Whether the user asked about load, so that it leads the page.
     was_asked_for: bool
-    mixes: list[Mix]
+    mixes: list[Mix] = field(default_factory=list)
+    ranking: Ranking | None = None
     curves: list[Curve] = field(default_factory=list)
     notes: list[tuple[str, str | None]] = field(default_factory=list)
+    # Whole sentences, from other verbs.
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def is_shown(self) -> bool:
@@ -60,86 +50,132 @@ class Load:
 
         return [stage for mix in self.mixes for stage in sorted(mix.stages, key=order)]
 
+    @cached_property
+    def _has_first_tokens(self) -> bool:
+        return any(name.startswith("first_token") for stage in self._stages for name in _times(stage.figures))
+
     def headline(self) -> str:
+        return self.ranking.headline() if self.ranking else self._measured_best()
+
+    def _measured_best(self) -> str:
         stages = self.mixes[0].stages if self.mixes else []
         if not stages:
             return "No stage of sustained load was measured" + " with these requests" * bool(self._stages)
-        sound = [stage for stage in stages if stage.load and not stage.doubts and self._is_within(stage) is not False]
+        sound = [
+            stage for stage in stages if _rate_held(stage) and not stage.doubts and self._is_within(stage) is not False
+        ]
         if not sound:
-            return "No measured stage kept up" + f" with {self.goal}" * any(self.goal.limits) + " without a failure"
-        best = max(sound, key=lambda stage: stage.load or 0)
-        within = f" with {self.goal}" * bool(self._is_within(best))
-        return (
-            f"{best.target.name} served {units.figure(best.load)} requests a second{within}, the most that was measured"
+            return "Every stage " + "missed a limit or " * any(self.goal.limits) + "is in doubt"
+        best = max(sound, key=_rate_held)
+        served = (
+            f"{'kept up with' if best.requests and best.record.rate else 'served'} {units.figure(_rate_held(best))}"
         )
+        limits = " inside the limits" if self.ranking else f", with {goal_text(self.goal)}"
+        return f"{best.target.name} {served} requests a second{limits * bool(self._is_within(best))}"
+
+    def text(self) -> str:
+        """Under the headline."""
+        if self.ranking:
+            has_stages = bool(self.mixes[0].stages)
+            sentences = [self.ranking.text(), f"Of the measured stages: {self._measured_best()}." * has_stages]
+        else:
+            sentences = [f"Measured, for requests of {mix.label}." for mix in self.mixes[:1] if mix.stages]
+            sentences += ["With --first-token-s or --token-s, the report also gives each target's capacity."] * bool(
+                self.curves
+            )
+        errors = {curve.target.name: curve.check_error for curve in self.curves}
+        if checked := [f"{units.percent(error)} for {name}" for name, error in errors.items() if error is not None]:
+            sentences.append(f"On a stage that it was not fitted on, the simulator was off by {some_of(checked)}.")
+        if unchecked := [name for name, error in errors.items() if error is None]:
+            sentences.append(
+                f"The simulator of {some_of(unchecked)} was fitted on its stages, and none has checked it."
+            )
+        return " ".join(filter(None, sentences))
 
     def _is_within(self, stage: MeasuredStage) -> bool | None:
-        """None without a limit, and where a summary lacks that percentile."""
+        """None without a limit, and where the stage lacks a figure to hold against one."""
         limits = {wait: limit for wait, limit in zip(_WAITS, self.goal.limits, strict=True) if limit}
-        columns = {f"{wait}_{self.goal.statistic}_s": limit for wait, limit in limits.items()}
-        if not columns or not columns.keys() <= stage.figures.keys():
-            return None
-        # A percentile that lies among the failed requests is None.
-        return all(stage.figures[name] is not None and stage.figures[name] <= limit for name, limit in columns.items())
+        times = {wait: stage.figures.get(f"{wait}_{statistic_of(self.goal)}_s") for wait in limits}
+        if any(seconds and seconds > limits[wait] for wait, seconds in times.items()):
+            return False
+        return True if times and all(times.values()) else None
 
     def caveats(self) -> list[str]:
         notes = [*self.notes, *((stage.target.name, stage.target.record.caveat) for stage in self._stages)]
-        return [f"{some_of(names)}: {note}." for note, names in by_note(notes).items()]
+        own = by_note(notes)
+        others = [sentence for sentence in self.warnings if not any(note in sentence for note in own)]
+        return [*(f"{some_of(names)}: {note}." for note, names in own.items()), *dict.fromkeys(others)]
 
     def stage_rows(self) -> list[Row]:
         return [self._stage_row(stage) for stage in self._stages]
 
     def _stage_row(self, stage: MeasuredStage) -> Row:
         record, figures = stage.record, stage.figures
+        within = {True: ["within the limits"], False: ["over a limit"], None: []}[self._is_within(stage)]
         row = {
             "Measured stage": f"{stage.target.name}, {stage.name}",
+            "Verdict": ", ".join([*stage.doubts, *within]),
             "Offered": f"{record.concurrency:,} at once" if record.concurrency else _per_second(record.rate),
             "Served": _per_second(figures.get("requests_per_s")),
         }
         for wait, words in _WAITS.items():
-            for statistic in dict.fromkeys(["mean", "p50", self.goal.statistic]):
+            for statistic in dict.fromkeys(["mean", "p50", statistic_of(self.goal)]):
                 row[f"{words}, {statistic}"] = units.duration(figures.get(f"{wait}_{statistic}_s"))
-        within = {True: ["within the limits"], False: ["over a limit"], None: []}[self._is_within(stage)]
+        if not self._has_first_tokens:
+            row["Runtime, p50"] = units.duration(figures.get("runtime_p50_s"))
         return row | {
-            "Verdict": ", ".join([*within, *stage.doubts]),
             "Requests": f"{figures['requests']:,.0f}" if figures.get("requests") else "",
             "Mean lengths": str(stage.lengths or ""),
         }
 
     def chart(self) -> dict[str, Any]:
         targets = dict.fromkeys([*(stage.target for stage in self._stages), *(curve.target for curve in self.curves)])
-        styles = {target: style for style, target in enumerate(targets)}
+        positions = {target: position for position, target in enumerate(targets)}
         return {
-            "mixes": [self._mix_chart(mix, styles) for mix in self.mixes],
-            "statistics": _STATISTICS
-            | {self.goal.statistic: _STATISTICS.get(self.goal.statistic, self.goal.statistic)},
-            "limited_statistic": self.goal.statistic,
+            "mixes": [self._mix_chart(mix, positions) for mix in self.mixes],
+            "statistics": {statistic_of(self.goal): f"percentile {self.goal.percentile:g}"} | _STATISTICS,
+            "limited_statistic": statistic_of(self.goal),
+            "ranking": self.ranking.chart() if self.ranking else [],
+            "ranked_for": self.ranking and f"Requests of {self.ranking.requests}, with {goal_text(self.goal)}.",
             "limits": dict(zip(_WAITS, self.goal.limits, strict=True)),
         }
 
-    def _mix_chart(self, mix: Mix, styles: dict[ShownTarget, int]) -> dict[str, Any]:
+    def _mix_chart(self, mix: Mix, positions: dict[ShownTarget, int]) -> dict[str, Any]:
         stages = [
-            _owner(stage.target, styles)
+            _owner(stage.target, positions)
             | {"stage": stage.name, "load": stage.load, "doubts": stage.doubts, "times": _times(stage.figures)}
-            | {"is_open_loop": stage.record.is_open_loop}
+            | {"arrivals": _ARRIVALS.get(stage.record.arrivals or "", "")}
             for stage in mix.stages
             if stage.load
         ]
         curves = [
-            _owner(curve.target, styles)
-            | {"points": [{"load": row["rate"], "times": _times(row)} for row in curve.rows]}
+            _owner(curve.target, positions) | {"points": [_curve_point(row) for row in curve.rows]}
             for curve in self.curves
             if curve.mix is mix
         ]
         return {"label": mix.label, "stages": stages, "curves": curves}
 
 
-def _owner(target: ShownTarget, styles: dict[ShownTarget, int]) -> dict[str, Any]:
-    return {"name": target.name, "style": styles[target]}
+def _rate_held(stage: MeasuredStage) -> float:
+    """What was offered, where its requests show whether the server kept up; or else what was served."""
+    offered = stage.record.rate if stage.requests is not None else None
+    return offered or stage.figures.get("requests_per_s") or 0
+
+
+def _curve_point(row: dict[str, Any]) -> dict[str, Any]:
+    return {"load": row["rate"], "times": _times(row), "extrapolated": row["extrapolated"]}
+
+
+def _owner(target: ShownTarget, positions: dict[ShownTarget, int]) -> dict[str, Any]:
+    return {"name": target.name, "position": positions[target]}
 
 
 def _times(figures: dict[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in figures.items() if name.startswith(("first_token_", "token_")) and value}
+    return {
+        name: value
+        for name, value in figures.items()
+        if name.startswith(("first_token_", "token_", "runtime_")) and value
+    }
 
 
 def _per_second(rate: float | None) -> str:

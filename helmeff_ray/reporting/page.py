@@ -14,6 +14,7 @@ from helmeff_ray.reporting.changes import Changes, Variants
 from helmeff_ray.reporting.floors import Floors
 from helmeff_ray.reporting.load import Load
 from helmeff_ray.reporting.notes import set_ups_of, warnings_of
+from helmeff_ray.reporting.prices import prices_note
 from helmeff_ray.reporting.scores import Scores
 from helmeff_ray.reporting.targets import Row, Run, ShownTarget
 
@@ -35,7 +36,7 @@ class Content:
 
 def render(content: Content) -> str:
     targets, changes = content.targets, content.changes
-    calculator, variants, floors = Calculator(targets), Variants(targets), Floors(targets)
+    calculator, variants, floors = Calculator(targets, content.scores.flags()), Variants(targets), Floors(targets)
     data = calculator.data() | {
         "changes": changes.chart() if changes else [],
         "variants": variants.chart(),
@@ -54,6 +55,7 @@ def render(content: Content) -> str:
     return templates.get_template("page.html.j2").render(
         **vars(content),
         answers_given=_answers_given(content, calculator),
+        prices_note=prices_note,
         calculator=calculator,
         variants=variants,
         floors=floors,

@@ -54,6 +54,15 @@ class Scores:
         runner_up = others[0]
         return f"{text}; {runner_up['target']} scores {units.figure(runner_up['score'])}{_difference(best, runner_up)}"
 
+    def flags(self) -> dict[str, list[str]]:
+        """For the variants that pay for their speed."""
+        worse = defaultdict(list)
+        for group, rows in self._groups()[0].items():
+            for row in rows:
+                if row["verdict"] == "worse":
+                    worse[row["target"]].append(group)
+        return {target: [f"scores worse on {some_of(groups)}"] for target, groups in worse.items()}
+
     def whole_rows(self) -> list[Row]:
         return [_row(row) for rows in self._groups()[0].values() for row in rows]
 

@@ -4,14 +4,37 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from helmeff_ray import units
 from helmeff_ray.reporting.targets import ShownTarget
-from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.serving.capacity import Goal
+from helmeff_ray.serving.stage_summary import Requests, summarize
 from helmeff_ray.store.manifest import StageRecord
+from helmeff_ray.sweep.traffic import Traffic
 
 # Two draws of a few dozen requests from one trace differ in their mean lengths by up to about this ratio.
 _SAME_LENGTHS_RATIO = 1.3
+# A percentile is an extreme value in disguise unless some requests lie beyond it.
+_LEAST_REQUESTS = 20
+
+
+def goal_text(goal: Goal) -> str:
+    waits = zip(("first tokens", "times per token"), goal.limits, strict=True)
+    parts = [f"{words} under {units.duration(limit)}" for words, limit in waits if limit]
+    return f"{goal.percentile:g}% of {' and of '.join(parts)}"
+
+
+def statistic_of(goal: Goal) -> str:
+    """As in the name of a column."""
+    return f"p{goal.percentile:g}"
+
+
+def times_at(goal: Goal, requests: Requests) -> dict[str, float | None]:
+    """Columns as a summary's, for any percentile. One that lies among the failed requests is None."""
+    times = zip(("first_token", "token"), goal.times(requests), strict=True)
+    return {f"{wait}_{statistic_of(goal)}_s": None if seconds == math.inf else seconds for wait, seconds in times}
 
 
 class Lengths(NamedTuple):
@@ -48,13 +71,15 @@ class MeasuredStage:
 
     @property
     def doubts(self) -> list[str]:
-        """Why its times are not those of a server that keeps up with this load."""
+        """Why its times may not be those of a server that keeps up with this load."""
         doubts = ["overloaded"] * bool(self.figures.get("overloaded"))
         doubts += ["limited by the client"] * self.record.client_limited
+        doubts += ["cut short"] * self.record.cut_short
+        doubts += [f"under {_LEAST_REQUESTS} requests"] * (0 < self.record.requests < _LEAST_REQUESTS)
         return doubts + [f"{self.figures.get('failed') or 0:,.0f} failed"] * bool(self.figures.get("failed"))
 
 
-def measured_stage(target: ShownTarget, name: str, rows: pa.Table, limits: Limits) -> MeasuredStage:
+def measured_stage(target: ShownTarget, name: str, rows: pa.Table, goal: Goal) -> MeasuredStage:
     record = target.record.stages[name]
     if not len(rows):
         means = record.summary.get("prompt_tokens"), record.summary.get("output_tokens")
@@ -65,7 +90,8 @@ def measured_stage(target: ShownTarget, name: str, rows: pa.Table, limits: Limit
     lengths = None
     if counted.any():
         lengths = Lengths(float(requests.prompt_tokens[counted].mean()), float(requests.output_tokens[counted].mean()))
-    return MeasuredStage(target, name, record, requests, summarize(requests, limits, record.is_open_loop), lengths)
+    figures = times_at(goal, requests) | summarize(requests, goal.limits, record.is_open_loop)
+    return MeasuredStage(target, name, record, requests, figures, lengths)
 
 
 @dataclass(eq=False)
@@ -74,8 +100,9 @@ class Mix:
 
     lengths: Lengths | None
     shared_prefix: float = 0.0
-    # Of the file that the user gave, if these are its requests.
+    # The name and the requests of the file that the user gave, if it is that.
     workload: str | None = None
+    traffic: Traffic | None = None
     stages: list[MeasuredStage] = field(default_factory=list)
 
     def holds(self, stage: MeasuredStage) -> bool:
@@ -87,7 +114,7 @@ class Mix:
 
     @property
     def label(self) -> str:
-        lengths = f"about {self.lengths} tokens" if self.lengths else "unknown lengths"
+        lengths = f"{self.lengths} tokens on average" if self.lengths else "unknown lengths"
         shared = f", {self.shared_prefix:.0%} of each prompt shared" * (self.shared_prefix > 0)
         return f"{self.workload} ({lengths})" if self.workload else lengths + shared
 
@@ -101,4 +128,9 @@ def mixes_of(stages: list[MeasuredStage], given: Mix | None) -> list[Mix]:
         if mix is None:
             mixes.append(mix := Mix(stage.lengths, stage.record.shared_prefix))
         mix.stages.append(stage)
+    for mix in mixes:
+        if mix is not given and mix.lengths:
+            weights = [stage.record.requests or 1 for stage in mix.stages]
+            means = np.average([stage.lengths or mix.lengths for stage in mix.stages], axis=0, weights=weights)
+            mix.lengths = Lengths(*means.tolist())
     return sorted(mixes, key=lambda mix: (mix is not given, -len(mix.stages)))

@@ -15,9 +15,11 @@ from helmeff_ray.store.files import write_atomically
 from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.outputs import require_outside_runs
 from helmeff_ray.store.trials import read_trials
+from helmeff_ray.verbs.capacity import capacity
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
+from helmeff_ray.verbs.question import WorkloadLike
 from helmeff_ray.verbs.report_changes import changes_against
-from helmeff_ray.verbs.report_load import load_of
+from helmeff_ray.verbs.report_load import LoadQuestion, load_of
 from helmeff_ray.verbs.report_scores import scores_of
 from helmeff_ray.verbs.tables import PathLike, folders, table_of
 from helmeff_ray.verbs.tradeoff import tradeoff
@@ -34,11 +36,22 @@ def report(
     mapping: Mapping[str, str] | None = None,
     prices: PathLike | None = None,
     gpu_usd_per_hour: float | None = None,
+    workload: WorkloadLike | None = None,
+    columns: Mapping[str, str] | None = None,
+    first_token_s: float | None = None,
+    token_s: float | None = None,
+    percentile: float | None = None,
+    rate: float | None = None,
 ) -> pa.Table:
-    """Write one self-contained HTML file. One row, with its `path`."""
+    """Write one self-contained HTML file. One row, with its `path`.
+
+    With a limit in seconds, it ranks the targets by capacity, for `workload` or else the measured stages' requests.
+    """
     sources = list({folder.resolve(): folder for folder in folders(run_dirs)}.values())
     if (schema or metric or mapping) and suite is None and not any(map(has_scores, sources)):
         raise InputError("--schema, --metric and --map go with --suite, or with a run that has scores.")
+    path = Path(out).expanduser() if out else sources[0] / "report.html"
+    require_outside_runs(path)
     baselines = folders(baseline) if baseline else []
     names = _names([*sources, *baselines])
     runs = _runs(sources, baselines, names, prices, gpu_usd_per_hour)
@@ -48,9 +61,9 @@ def report(
         tradeoff, schema=schema, metric=metric, mapping=mapping, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour
     )
     scores = scores_of(runs, targets, Path(suite).expanduser() if suite else None, scoring)
-    page = render(Content(runs, targets, MOST_TOKENS, changes, load_of(runs, targets), scores))
-    path = Path(out).expanduser() if out else sources[0] / "report.html"
-    require_outside_runs(path)
+    question = LoadQuestion(workload, columns, first_token_s, token_s, percentile, rate)
+    load = load_of(runs, targets, question, partial(capacity, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour))
+    page = render(Content(runs, targets, MOST_TOKENS, changes, load, scores))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, page.encode())

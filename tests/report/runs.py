@@ -2,11 +2,15 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from aiohttp import web
 
 import helmeff_ray
+from helmeff_ray.store.manifest import StageRecord, TargetRecord
+from helmeff_ray.sweep.traffic import Traffic
 from tests.helm.suites import answers, scored_run
+from tests.serving.truth import Truth, stored
 from tests.support.commands import helmeff
 from tests.support.known import grid_samples, run_of, table_of, truth
 from tests.support.provider import Provider
@@ -133,7 +137,7 @@ def eight_endpoints(tmp_path_factory):
     run = tmp_path_factory.mktemp("report") / "eight"
     with Provider() as provider:
         models = [word for number in range(8) for word in provider.words(name=f"e{number}")[1:]]
-        sweep("+sweep=api", "~model.api", *models, *_QUICK, *_GRID, "grid.concurrency=[1,2]", f"run_dir={run}")
+        sweep("+sweep=api", *models, *_QUICK, *_GRID, "grid.concurrency=[1,2]", f"run_dir={run}")
     return run
 
 
@@ -147,5 +151,44 @@ def variants(tmp_path_factory):
     scores = {name: {"law": answers([1] * count + [0] * (60 - count))} for name, count in right.items()}
     scored_run(run, scores, skipped={"toxicity": "it needs an outside service"})
     helmeff_ray.fit(run)
+    page_of(run)
+    return run
+
+
+def lengths(count=200):
+    chance = np.random.default_rng(0)
+    return Traffic(chance.integers(200, 1400, count), chance.integers(10, 60, count))
+
+
+def served(device, slowness, rates):
+    server = Truth(base_s=0.007 * slowness, sequence_s=1e-4 * slowness, prompt_token_s=2.5e-5 * slowness, noise=0.01)
+    settings = {"model": "m", "backend": "vllm", "kind": "served"}
+    record = TargetRecord(
+        settings=settings, state="done", environment={"device": device, "gpus": 1}, limits=server.limits
+    )
+    rows = {}
+    for rate in rates:
+        record.stages[f"poisson-{rate}"] = StageRecord(arrivals="poisson", rate=rate)
+        rows[f"poisson-{rate}"] = server.rows(lengths().at_rate(rate, 120 / rate, np.random.default_rng(rate)))
+    return record, rows
+
+
+@once
+def loaded(tmp_path_factory):
+    """No trials. `h100` is overloaded at 90 a second. `idle` was never loaded enough to calibrate."""
+    targets = {
+        "h100": served("H100", 1, (10, 25, 90)),
+        "a100": served("A100", 4, (2, 9)),
+        "idle": served("H100", 0.01, (1,)),
+    }
+    record, rows = targets["h100"]
+    record.stages["late"], rows["late"] = (
+        StageRecord(arrivals="poisson", rate=30, client_limited=True),
+        rows["poisson-25"],
+    )
+    summary = {"prompt_tokens": 9000, "output_tokens": 8, "requests_per_s": 1.5, "runtime_mean_s": 0.6}
+    targets["idle"][0].stages["theirs"] = StageRecord(arrivals="users", concurrency=1, summary=summary)
+    run = stored(tmp_path_factory.mktemp("report") / "run", targets)
+    page_of(run, out=run.parent / "ranked.html", first_token_s=0.5, token_s=0.08, rate=100)
     page_of(run)
     return run

@@ -23,6 +23,7 @@ def test_variants_stand_side_by_side_with_their_floors_and_scores(tab, variants)
         assert shown["Prefill, of peak arithmetic"] == units.percent(row["prefill_flops_share"])
     assert len({row["Floor"] for row in floors}) == 1
 
+    assert tab.text("h1") == "m/int2 (scores worse on mmlu) is fastest and cheapest"
     headline = tab.text("#scores-headline")
     assert headline.startswith("m/bf16 scores 0.833 (") and headline.endswith("0.800, which is within noise")
     assert [row["Verdict"].partition(":")[0] for row in tab.table("scores-table")] == ["", "within noise", "worse"]

@@ -1,5 +1,5 @@
 // Latency against sustained load: measured stages, over simulated curves, with the limit.
-const WAIT_TITLES = { first_token: "First token (s)", token: "Per token (s)" };
+const WAIT_TITLES = { first_token: "First token (s)", token: "Per token (s)", runtime: "Runtime (s)" };
 
 const hasStatistic = ({ stages, curves }, statistic) =>
   [...stages, ...curves.flatMap(({ points }) => points)].some(({ times }) => Object.keys(WAIT_TITLES).some((wait) => times[`${wait}_${statistic}_s`]));
@@ -11,11 +11,12 @@ function placed(points, column) {
 }
 
 function stageTraces(stages, column) {
-  // Users who wait for their answers never queue up, so their times are not those of the same rate of arrivals.
-  const nameOf = ({ name, is_open_loop }) => `${name}, measured${is_open_loop ? "" : " with waiting users"}`;
-  return [...grouped(placed(stages, column), nameOf)].map(([name, own]) => {
-    const [{ style, is_open_loop }] = own;
-    const shape = is_open_loop ? style : style + COLOURS.length;
+  const kinds = distinct(["", ...stages.map(({ arrivals }) => arrivals)]);
+  return [...grouped(placed(stages, column), ({ name, arrivals }) => `${name}, measured${arrivals}`)].map(([name, own]) => {
+    const [{ name: target, position, arrivals }] = own;
+    const style = styleNamed(target, position);
+    // The target's colour, in another shape for each kind of arrivals.
+    const shape = style + COLOURS.length * kinds.indexOf(arrivals);
     const points = own.map((stage) => ({ ...stage, open: stage.doubts.length > 0 }));
     return series({ name, style: shape }, {
       x: points.map(({ x }) => x), y: points.map(({ y }) => y), mode: "markers", marker: markers(shape, points),
@@ -25,15 +26,21 @@ function stageTraces(stages, column) {
   });
 }
 
-function simulatedTraces({ name, style, points: all }, column) {
+function simulatedTraces({ name, position, points: all }, column) {
+  const style = styleNamed(name, position);
   const points = placed(all, column);
   if (!points.length) return [];
   const owner = { name: `${name}, simulated`, style };
-  const line = series(owner, {
-    x: points.map(({ x }) => x), y: points.map(({ y }) => y), mode: "lines", meta: { name: owner.name, color: styleOf(style).color, letter: "─" },
-    ...hover(points.map(({ x, y }) => `${owner.name}, at ${figure(x)} a second: ${duration(y)}`)),
+  const { color } = styleOf(style);
+  const line = (part, dash, meta) => series(owner, {
+    x: part.map(({ x }) => x), y: part.map(({ y }) => y), mode: "lines", line: { color, width: 1.6, dash }, meta,
+    ...hover(part.map(({ x, y }) => `${owner.name}, at ${figure(x)} a second: ${duration(y)}`)),
   });
-  return [band(owner, points.filter(({ low, high }) => low && high)), line];
+  const firstBeyond = points.findIndex(({ extrapolated }) => extrapolated);
+  const [within, beyond] = firstBeyond < 0 ? [points, []] : [points.slice(0, firstBeyond), points.slice(Math.max(firstBeyond - 1, 0))];
+  const bounded = points.filter(({ low, high }) => low && high);
+  const entry = { name: owner.name, color, letter: "─" };
+  return [band(owner, bounded), line(within, "solid", within.length ? entry : null), line(beyond, "dot", within.length ? null : entry)];
 }
 
 function limitTrace(limit, mostLoad) {
@@ -44,15 +51,38 @@ function limitTrace(limit, mostLoad) {
   };
 }
 
+function drawCapacities() {
+  const { ranking, ranked_for } = data.load;
+  for (const [id, key, title, format] of [["capacity-cost", "usd", "Dollars a million tokens", dollars], ["capacity-rate", "rate", "Requests a second", figure]]) {
+    const rows = ranking.filter((row) => row[key].value !== null);
+    const values = rows.map((row) => row[key]);
+    const trace = bars("simulated", SKY, {
+      x: values.map(({ value }) => value), y: rows.map((_, row) => row), error_x: whiskers(values, "value"), meta: null,
+      ...hover(rows.map((row) => `${row.label}, simulated: ${format(row[key].value)}`)),
+    });
+    const unpriced = rows.length < ranking.length ? ` ${rows.length} of ${ranking.length} targets have a price.` : "";
+    draw(id, rows.length > 1 ? [trace] : [], { x: { title, rangemode: "tozero" }, ...rowsOf(rows.map(({ label }) => label)), subtitle: ranked_for + unpriced });
+  }
+}
+
 function drawLoad(mix, statistic) {
   const { statistics, limited_statistic, limits } = data.load;
+  byId("load-unknown").hidden = hasStatistic(mix, statistic);
   for (const [wait, title] of Object.entries(WAIT_TITLES)) {
     const column = `${wait}_${statistic}`;
+    // Without a stream, the whole runtime is all that is known.
+    if (wait === "runtime" && (placed(mix.stages, `first_token_${statistic}`).length || mix.curves.length)) {
+      draw("load-runtime", [], {});
+      continue;
+    }
     const traces = [...mix.curves.flatMap((curve) => simulatedTraces(curve, column)), ...stageTraces(mix.stages, column)];
-    const notes = [`The ${statistics[statistic]}, for requests of ${mix.label}.`];
+    const notes = [`Requests of ${mix.label}; ${statistics[statistic]}.`];
+    if (!mix.curves.length) notes.push("Nothing was simulated for these.");
+    const points = placed([...mix.stages, ...mix.curves.flatMap((curve) => curve.points)], column);
+    if (points.some(({ low, high }) => low && !high)) notes.push("Some intervals have no upper end.");
     const absent = mix.stages.length - placed(mix.stages, column).length;
     if (absent) notes.push(`${absent} of ${mix.stages.length} stages have no such figure: too many requests failed, or it was not kept.`);
-    if (limits[wait] && statistic !== limited_statistic) notes.push(`The limit is on the ${statistics[limited_statistic]}, so it is not drawn.`);
+    if (limits[wait] && statistic !== limited_statistic) notes.push(`The limit is on another figure (${statistics[limited_statistic]}), so it is not drawn.`);
     else if (limits[wait] && traces.length) traces.push(limitTrace(limits[wait], Math.max(...traces.flatMap(({ x }) => x))));
     const x = { title: "Requests a second", rangemode: "tozero" };
     draw(`load-${wait}`, traces, { x, y: { title, ...logScale(traces.flatMap(({ y }) => y)) }, subtitle: notes.join(" ") });

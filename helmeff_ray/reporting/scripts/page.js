@@ -1,7 +1,7 @@
 // The controls, and which charts each of them draws again.
 // A menu among the controls of a figure or section. Each option is a value, which `textOf` spells out.
 function chooser(id, label, options, first, onChange, textOf = String) {
-  const menu = element("label", `${label} `, byId(id).querySelector(".controls"));
+  const menu = element("label", `${label} `, byId(`${id}-controls`));
   const select = element("select", "", menu);
   for (const value of options) Object.assign(element("option", textOf(value), select), { value, selected: value === first });
   menu.hidden = options.length < 2;
@@ -87,7 +87,7 @@ function startLoad() {
   const known = Object.keys(statistics).filter((statistic) => mixes.some((mix) => hasStatistic(mix, statistic)));
   if (!known.length) return;
   const mix = chooser("load", "Requests", [...mixes.keys()], 0, redraw, (index) => mixes[index].label);
-  const statistic = chooser("load", "Times", known, known.includes(limited_statistic) ? limited_statistic : known[0], redraw, (key) => statistics[key]);
+  const statistic = chooser("load", "Times", known, [limited_statistic, ...known].find((one) => hasStatistic(mixes[0], one)), redraw, (key) => statistics[key]);
   function redraw() {
     drawLoad(mixes[mix.value], statistic.value);
     flush();
@@ -113,6 +113,7 @@ async function start() {
   drawChanges("comparison", data.changes);
   drawChanges("variant-changes", data.variants);
   drawFloors();
+  drawCapacities();
   startLoad();
   startScores();
   await (data.targets.length ? startCalculator() : flush());

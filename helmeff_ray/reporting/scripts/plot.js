@@ -30,6 +30,9 @@ function styleOf(index) {
   return { color: COLOURS[index % COLOURS.length], symbol, letter, dash: DASHES[Math.floor(index / COLOURS.length) % DASHES.length] };
 }
 
+// A target has one style in every chart. One that the calculator lacks is given a style after all of those.
+const styleNamed = (name, position) => data.targets.find((target) => target.name === name)?.style ?? data.targets.length + position;
+
 function addSwatch({ color, letter }, parent) {
   const swatch = element("span", letter, parent);
   swatch.className = "swatch";

@@ -56,7 +56,7 @@ function drawScores(group) {
   }));
   const names = distinct(data.scores.map(({ target }) => target));
   const points = timed.map((row) => {
-    const style = data.targets.find(({ name }) => name === row.target)?.style ?? data.targets.length + names.indexOf(row.target);
+    const style = styleNamed(row.target, names.indexOf(row.target));
     const { color } = styleOf(style);
     return series({ name: row.target + (row.extrapolated ? " *" : ""), style }, {
       x: [row.runtime_s], y: [row.score], mode: "markers", error_y: whiskers(scoresOf([row]), "score", color),
