@@ -1,9 +1,12 @@
 """`+sweep=score`: its checks, its most, and its closing table."""
 
+import contextlib
 import functools
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import pyarrow as pa
 
@@ -13,7 +16,7 @@ from helmeff_ray.interop.helm.own_suite import has_scores
 from helmeff_ray.runner.driver import JobFactory
 from helmeff_ray.sampling.forecast import Forecast
 from helmeff_ray.scoring.entries import listed_entries, named_model, requests_of
-from helmeff_ray.scoring.helm_process import data_dir_of, find_helm
+from helmeff_ray.scoring.helm_process import HelmMissing, data_dir_of, find_helm
 from helmeff_ray.scoring.job import ScoreJob
 from helmeff_ray.scoring.stored import scored_entries
 from helmeff_ray.store.manifest import Manifest
@@ -30,7 +33,13 @@ def prepare(config: Config, targets: Sequence[Target]) -> JobFactory:
     assert config.score is not None
     for target in targets:
         _require_scorable(target, config)
-    helm = find_helm(config.score)
+    try:
+        helm = find_helm(config.score)
+    except HelmMissing as error:
+        if not (config.slurm.image or config.slurm.container) or "SLURM_JOB_ID" in os.environ:
+            raise
+        warn_once([("HELM", "it is not on this machine, so score.entries is checked only in the job's container")])
+        return functools.partial(_refuse, error)
     warn_once([("HELM", helm.caveat)])
     entries = listed_entries(helm, config.score)
     if model := named_model(config.score):
@@ -40,6 +49,10 @@ def prepare(config: Config, targets: Sequence[Target]) -> JobFactory:
     for target in targets:
         scored_entries(run_dir_of(config), target, config.score.max_instances)  # For its refusal.
     return functools.partial(ScoreJob, helm, entries)
+
+
+def _refuse(error: InputError, *_: object) -> NoReturn:
+    raise error
 
 
 def _require_scorable(target: Target, config: Config) -> None:
@@ -67,7 +80,9 @@ def forecast(target: Target, config: Config) -> Forecast:
     assert score is not None
     if target.skip_reason or target.error:
         return Forecast(0, 0)
-    entries = listed_entries(find_helm(score), score)
+    entries = list(score.entries)
+    with contextlib.suppress(HelmMissing):
+        entries = listed_entries(find_helm(score), score)
     requests = sum(requests_of(data_dir_of(score), entry, score.max_instances) for entry in entries)
     is_billed = target.endpoint is not None and target.endpoint.price is not None
     return Forecast(int(min(requests, budget.requests or math.inf)), 0, budget.usd if is_billed else None)

@@ -44,7 +44,9 @@ def tradeoff(
         raise InputError(f"There is no folder {folder}.")
     is_own = (folder / "manifest.json").is_file()
     if is_own and not has_scores(folder):
-        raise InputError(f"{folder} has no scores. Add them with: helmeff +sweep=score model=… run_dir={folder}")
+        raise InputError(
+            f"{folder} has no scores. Make some with +sweep=score, then: helmeff tradeoff SCORED --from {folder}"
+        )
     if not is_own and schema is None and metric is None:
         raise InputError("Name a metric with --metric, or give HELM's schema file with --schema.")
     own_trials = [folder] if is_own and list_parts(folder).parts else []

@@ -2,7 +2,9 @@
 
 import csv
 import math
+import os
 import re
+import sys
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -79,3 +81,16 @@ class Examinee(Provider):
             for choice in whole["choices"]:
                 choice |= {"text": "".join(tokens), "logprobs": {"tokens": tokens, "token_logprobs": logprobs}}
         return web.json_response(whole)
+
+
+def serve_word(name, dies_on="never-said"):
+    """An entry that the sweep serves itself. It dies of any prompt that holds that word."""
+    return f"model.{name}.serve=[{sys.executable},-m,tests.helm.exam,{{host}},{{port}},{dies_on}]"
+
+
+if __name__ == "__main__":
+    host, port, deadly = sys.argv[1:]
+    examinee, app = Examinee(always=lambda body: deadly in body["prompt"] and os._exit(1)), web.Application()
+    app.router.add_post("/{path:.*}", examinee._handle)
+    app.router.add_get("/{path:.*}", examinee._models)
+    web.run_app(app, host=host, port=int(port))

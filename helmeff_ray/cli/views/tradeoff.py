@@ -90,7 +90,7 @@ def _notes(rows: list[Row], against: str) -> list[str]:
             '"within noise" is behind by less than the doubt.'
         )
     else:
-        notes.append("No runtimes: add --from RUN, or time the same targets into this folder.")
+        notes.append("No runtimes: `helmeff tradeoff` takes them --from a run that timed the same targets.")
     if bases := dict.fromkeys(row["base_target"] for row in rows if row["base_target"]):
         notes.append(f"A change is from {', '.join(bases)}, on the same instances.")
         if any(row["verdict"] and row["group"].startswith("mmlu_") for row in rows):
