@@ -10,6 +10,7 @@ from helmeff_ray.assets import hub
 from helmeff_ray.assets.tokenizers import tokenizer_id
 from helmeff_ray.backends.api.dialect import Json
 from helmeff_ray.config.schema import Config
+from helmeff_ray.config.secrets import referenced_secrets
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm import own_suite
 from helmeff_ray.interop.helm.runs import LEFT_OUT_FILE
@@ -127,7 +128,8 @@ class ScoreJob(ServiceJob):
     def _hidden_variables(self) -> list[str]:
         """No endpoint's key reaches HELM, its scenarios' code or its log."""
         named = [keys.key_env for model in self._config.model.values() for keys in (model, *model.variants.values())]
-        own = self.target.endpoint.key_variables if self.target.endpoint else ()
+        endpoint = self.target.endpoint
+        own = [*endpoint.key_variables, *referenced_secrets([endpoint.url, endpoint.headers])] if endpoint else []
         return [name for name in [*named, *own, OWN_KEY_VARIABLE] if name]
 
     async def _task(self, access: Access) -> Event:

@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from helmeff_ray.config.schema import Config
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.helm.own_suite import has_scores
 from helmeff_ray.runner.driver import JobFactory
 from helmeff_ray.sampling.forecast import Forecast
 from helmeff_ray.scoring.entries import listed_entries, named_model, requests_of
@@ -23,7 +22,7 @@ from helmeff_ray.store.manifest import Manifest
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.prepare import run_dir_of
 from helmeff_ray.verbs.tables import table_of, warn_once
-from helmeff_ray.verbs.tradeoff import tradeoff
+from helmeff_ray.verbs.tradeoff import own_scores
 
 # Beyond this many rows, the closing table leaves MMLU's subjects to `tradeoff`.
 _MOST_ROWS = 24
@@ -89,8 +88,7 @@ def forecast(target: Target, config: Config) -> Forecast:
 
 
 def outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config) -> pa.Table:
-    rows = tradeoff(run_dir).to_pylist() if has_scores(run_dir) else []
-    rows = [row for row in rows if row["target"] in names]
+    rows = [row for row in own_scores(run_dir) if row["target"] in names]
     if len(rows) > _MOST_ROWS:
         rows = [row for row in rows if not row["group"].startswith("mmlu_")]
     unscored = [{"target": name} for name in names if all(row["target"] != name for row in rows)]

@@ -1,3 +1,4 @@
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,11 +10,14 @@ from helmeff_ray.interop.helm.matching import Entrant, Field, Priced, match_by_n
 from helmeff_ray.interop.helm.own_suite import SCORED, has_scores, read_own_suite
 from helmeff_ray.interop.helm.runs import HelmRun, read_runs
 from helmeff_ray.interop.helm.schema import Schema, plain_schema, read_schema
-from helmeff_ray.interop.helm.scores import AGAINST, Scoreboard, Scoring
+from helmeff_ray.interop.helm.scores import AGAINST, NoScores, Scoreboard, Scoring
+from helmeff_ray.interop.helm.workload import Row
 from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.parts import list_parts
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
+
+log = logging.getLogger(__name__)
 
 
 def tradeoff(
@@ -71,11 +75,16 @@ def own_scores(
     from_runs: PathLike | Sequence[PathLike] | None = None,
     prices: PathLike | None = None,
     gpu_usd_per_hour: float | None = None,
-) -> list[dict[str, object]]:
+) -> list[Row]:
     """The rows of `tradeoff RUN`; none for a run that was not scored. Untimed targets have None for their costs."""
     if not has_scores(Path(run_dir).expanduser()):
         return []
-    return list(tradeoff(run_dir, from_runs=from_runs, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour).to_pylist())
+    try:
+        table = tradeoff(run_dir, from_runs=from_runs, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour)
+    except NoScores as error:  # HELM names no main metric for its scenarios, or that one was skipped.
+        log.warning("%s", error)
+        return []
+    return list(table.to_pylist())
 
 
 def _priced(run_dirs: list[Path], prices: PathLike | None, gpu_usd_per_hour: float | None) -> list[Priced]:

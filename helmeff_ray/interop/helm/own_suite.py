@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from helmeff_ray.interop.helm.runs import HelmRun, Loose, read_runs, validated
+from helmeff_ray.interop.helm.runs import HelmRun, read_runs, validated
 from helmeff_ray.interop.helm.schema import Metric, MetricGroup, RunGroup, Schema
+from helmeff_ray.interop.helm.stats import Loose
 from helmeff_ray.store.files import read_json
 
 SUITE = "helmeff"

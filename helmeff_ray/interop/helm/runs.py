@@ -5,57 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from helmeff_ray.errors import InputError
+from helmeff_ray.interop.helm.stats import InstanceStats, InstanceTable, Loose, Stat
 from helmeff_ray.store.files import read_json
 
 T = TypeVar("T")
 LEFT_OUT_FILE = "left_out_stats.json"
-
-
-class Loose(BaseModel):
-    model_config = ConfigDict(protected_namespaces=(), allow_inf_nan=True)
-
-
-class Perturbation(Loose):
-    name: str
-    computed_on: str = "perturbed"
-    robustness: bool = False
-    fairness: bool = False
-
-    def counts_for(self, name: str) -> bool:
-        """`robustness` and `fairness` each stand for several perturbations."""
-        return {"robustness": self.robustness, "fairness": self.fairness}.get(name, self.name == name)
-
-
-class StatName(Loose):
-    name: str
-    split: str | None = None
-    sub_split: str | None = None
-    perturbation: Perturbation | None = None
-
-
-class Stat(Loose):
-    name: StatName
-    count: int
-    sum: float = 0
-
-    def is_of(self, metric: str, split: str) -> bool:
-        return self.name.name == metric and split in (self.name.split, "__all__")
-
-    def is_score(self, metric: str, split: str, perturbation: str | None) -> bool:
-        """Of a perturbation, the worst case is the score."""
-        change = self.name.perturbation
-        wanted = (perturbation, "worst") if perturbation else None
-        return self.is_of(metric, split) and (change and (change.name, change.computed_on)) == wanted
-
-
-class InstanceStats(Loose):
-    instance_id: str
-    train_trial_index: int = 0
-    perturbation: Perturbation | None = None
-    stats: list[Stat]
 
 
 class AdapterSpec(Loose):
@@ -128,8 +85,8 @@ class HelmRun:
         return _read(list[Stat], self.folder / "stats.json")
 
     @cached_property
-    def instance_stats(self) -> list[InstanceStats]:
-        return _read(list[InstanceStats], self.folder / "per_instance_stats.json")
+    def per_instance(self) -> InstanceTable:
+        return InstanceTable(_read(list[InstanceStats], self.folder / "per_instance_stats.json"))
 
     @cached_property
     def left_out(self) -> dict[str, list[Stat]]:
@@ -147,7 +104,7 @@ class HelmRun:
 
     def was_perturbed(self, name: str) -> bool:
         """HELM writes a worst case for robustness and fairness even where it perturbed nothing."""
-        return any(entry.perturbation and entry.perturbation.counts_for(name) for entry in self.instance_stats)
+        return any(one.perturbation and one.perturbation.counts_for(name) for one in self.per_instance.asked)
 
     def score(self, metric: str, split: str, perturbation: str | None = None) -> float | None:
         """As `helm-summarize` finds it: sub-splits merged, and of a perturbation the worst case."""
@@ -158,26 +115,27 @@ class HelmRun:
 
     @cached_property
     def instances(self) -> list[Instance]:
-        path, instances = self.folder / "per_instance_stats.json", []
-        for entry in self.instance_stats:
-            stats = {stat.name.name: stat for stat in entry.stats if stat.count}
-            means = {name: stat.sum / stat.count for name, stat in stats.items()}
-            if "num_prompt_tokens" not in stats:  # Each metric class writes an entry of its own.
-                continue
-            if not (0 <= means["num_prompt_tokens"] < 1e7 and 0 <= means.get("num_output_tokens", -1) < 1e7):
-                raise InputError(f"{path}: instance {entry.instance_id} has no usable token counts.")
-            prompt = stats["num_prompt_tokens"]
+        path, table, instances = self.folder / "per_instance_stats.json", self.per_instance, []
+        outputs, runtimes, batch_sizes = (
+            {value.position: value.mean for value in table.values(metric)}
+            for metric in ("num_output_tokens", "inference_runtime", "batch_size")
+        )
+        # Each metric class writes an entry of its own, and only one has the token counts.
+        for prompt in sorted(table.values("num_prompt_tokens"), key=lambda value: value.position):
+            position, asked = prompt.position, prompt.asked
+            if not (0 <= prompt.mean < 1e7 and 0 <= outputs.get(position, -1) < 1e7):
+                raise InputError(f"{path}: instance {asked.instance_id} has no usable token counts.")
             instances.append(
                 Instance(
-                    entry.instance_id,
-                    entry.train_trial_index,
-                    prompt.name.split,
-                    entry.perturbation.name if entry.perturbation else None,
-                    prompt.count,
-                    max(1, means["num_prompt_tokens"]),
-                    means["num_output_tokens"],
-                    means.get("inference_runtime"),
-                    means.get("batch_size"),
+                    asked.instance_id,
+                    asked.train_trial,
+                    prompt.split,
+                    asked.perturbation.name if asked.perturbation else None,
+                    prompt.requests,
+                    max(1, prompt.mean),
+                    outputs[position],
+                    runtimes.get(position),
+                    batch_sizes.get(position),
                 )
             )
         if not instances:

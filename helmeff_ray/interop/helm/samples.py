@@ -77,27 +77,28 @@ def _values_behind(score: float, run: HelmRun, metric: str, split: str, perturba
 def _per_instance(run: HelmRun, metric: str, split: str, perturbation: str | None) -> _Values:
     """The mean over train trials of an instance's value, or of its worst among the original and its perturbations."""
     found: dict[tuple[str | None, str], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for entry in run.instance_stats:
-        if entry.perturbation is None or (perturbation and entry.perturbation.counts_for(perturbation)):
-            for stat in entry.stats:
-                if stat.count and stat.is_of(metric, split):
-                    found[stat.name.sub_split, entry.instance_id][entry.train_trial_index].append(stat.sum / stat.count)
+    for value in run.per_instance.values(metric, split):
+        instance, trial, change = value.asked
+        if change is None or (perturbation and change.counts_for(perturbation)):
+            found[value.sub_split, instance][trial].append(value.mean)
     values: _Values = defaultdict(dict)
     for (sub_split, instance), trials in found.items():
         values[sub_split][instance] = fmean(min(own) if perturbation else fmean(own) for own in trials.values())
     return values
 
 
+def _totals(run: HelmRun, metric: str, split: str) -> dict[str, float]:
+    """A long text is scored in several requests."""
+    totals: dict[str, float] = defaultdict(float)
+    for value in run.per_instance.values(metric, split):
+        if value.asked.perturbation is None:
+            totals[value.asked.instance_id] += value.total
+    return totals
+
+
 def _linearized(score: float, run: HelmRun, metric: str, split: str) -> _Values:
     """For a ratio of two sums: the score, plus each instance's pull on it (the delta method)."""
-    logprobs: dict[str, float] = defaultdict(float)
-    sizes: dict[str, float] = defaultdict(float)
-    for entry in run.instance_stats:
-        for stat in entry.stats if entry.perturbation is None else ():
-            if stat.is_of("logprob", split):
-                logprobs[entry.instance_id] += stat.sum
-            elif stat.is_of(_RATIOS[metric], split):
-                sizes[entry.instance_id] += stat.sum
+    logprobs, sizes = (_totals(run, name, split) for name in ("logprob", _RATIOS[metric]))
     if not any(sizes.values()):
         return {}
     ratio, mean_size = sum(logprobs[name] for name in sizes) / sum(sizes.values()), fmean(sizes.values())

@@ -7,7 +7,8 @@ from string import Template
 import yaml
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.helm.runs import HelmRun, Loose, validated
+from helmeff_ray.interop.helm.runs import HelmRun, validated
+from helmeff_ray.interop.helm.stats import Loose
 from helmeff_ray.textfile import read_text
 
 

@@ -29,6 +29,10 @@ _DESCRIPTIONS = ("num_", "prompt_truncated", "inference_", "training_", "batch_s
 _NOTES_IN_A_REFUSAL = 3
 
 
+class NoScores(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class Scoring:
     """The user's choices. The schema fills in those left open."""
@@ -79,7 +83,7 @@ class Scoreboard:
                 rows += [line.row for line in lines]
         if not rows:
             reasons = [f"{name}: {note}." for name, note in self.notes[:_NOTES_IN_A_REFUSAL] if note]
-            raise InputError(f"Nothing to set side by side. {' '.join(reasons)}")
+            raise NoScores(f"Nothing to set side by side. {' '.join(reasons)}")
         return rows
 
     def _members(self, runs: Sequence[HelmRun]) -> dict[str, dict[str, list[HelmRun]]]:
@@ -108,18 +112,22 @@ class Scoreboard:
             later = dict.fromkeys(["standing", *_CHANGE_COLUMNS])
             yield _Line(entrant, scored, scored.heading | cost | ranking | scored.shown | later | scored.doubt)
 
+    def _name_of(self, helm_model: str) -> str:
+        own = (one.target for one in self._entrants if one.helm_model == helm_model and is_own_model(helm_model))
+        return next(own, helm_model)
+
     def _scored(self, group: RunGroup, helm_model: str, runs: list[HelmRun]) -> _Scored | None:
-        scoring = self._scoring
+        scoring, who = self._scoring, self._name_of(helm_model)
         metric = scoring.metric or group.environment.get("main_name", "")
         split = scoring.split or group.environment.get("main_split", "test")
         lower_is_better = scoring.lower_is_better
         scored = [run for run in runs if run.score(metric, split, scoring.perturbation) is not None]
         if not scored:
             missing = f"no score for {metric or 'a main metric'} on the {split} split of {group.name}"
-            self.notes.append((helm_model, missing + ("" if metric else "; name one with --metric")))
+            self.notes.append((who, missing + ("" if metric else "; name one with --metric")))
             return None
         if scoring.perturbation and not all(run.was_perturbed(scoring.perturbation) for run in scored):
-            self.notes.append((helm_model, f"some runs have no {scoring.perturbation} perturbation, and count as run"))
+            self.notes.append((who, f"some runs have no {scoring.perturbation} perturbation, and count as run"))
         heading = {
             "group": group.name,
             "metric": metric,
@@ -132,9 +140,7 @@ class Scoreboard:
         counts = [run.score("num_instances", split) for run in scored]
         doubt = _ends("score", sample) | {"instances": None if None in counts else round(sum(filter(None, counts)))}
         if doubt["score_low"] is None:
-            self.notes.append(
-                (helm_model, f"{metric} has no interval, since its runs hold too little of each instance")
-            )
+            self.notes.append((who, f"{metric} has no interval, since its runs hold too little of each instance"))
         others = [(name, where) for name, where in self._schema.shown_for(group) if name != metric]
         shown = {name: mean_score(runs, name, where) for name, where in others}
         for name, where in others:
