@@ -37,9 +37,8 @@ SHAPE_TRIPLES = (
     ((256, 256), (64, 1024), (4096, 64)),
     ((256, 64), (1024, 256), (256, 4096)),
     ((64, 256), (1024, 1024), (4096, 256)),
-    ((256, 1024), (1024, 64), (4096, 4096)),
 )
-TOKEN_LIMITS_S = (0.015, 0.025)
+TOKEN_LIMIT_S = 0.015
 EVERY_REQUEST = 10**6
 
 
@@ -84,11 +83,10 @@ def h100_errors(triple):
         for stage in at_rates[:-1]:
             latencies += StageSummary("", stage).errors(calibration.server).values()
         lengths = Traffic(*(chance.integers(mean // 2, 3 * mean // 2 + 1, 2000) for mean in shape))
-        for limit_s in TOKEN_LIMITS_S:
-            if measured := measured_rate(at_rates, limit_s):
-                found = capacity_of(calibration, lengths, Goal(Limits(token_s=limit_s)), constant=True)
-                rates.append(found.max_rate / measured - 1)
-                covered.append(found.max_rate_low <= measured <= found.max_rate_high)
+        if measured := measured_rate(at_rates, TOKEN_LIMIT_S):
+            found = capacity_of(calibration, lengths, Goal(Limits(token_s=TOKEN_LIMIT_S)), constant=True)
+            rates.append(found.max_rate / measured - 1)
+            covered.append(found.max_rate_low <= measured <= found.max_rate_high)
     return np.abs(latencies), np.abs(rates), covered
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # The most tokens of a step that vLLM and SGLang replay as a CUDA graph by default. Larger steps cost the host more.
 GRAPH_TOKENS = 512
+# About where a batch's matrix products stop hiding behind the reading of the weights: a card's FLOPS over its bytes/s.
+CROWD = 128
 
 
 class StepTime(NamedTuple):
@@ -17,7 +19,7 @@ class StepTime(NamedTuple):
     attention_pair_s: float = 0.0
     # So many tokens ride on the reading of the weights, at no cost in compute.
     free_tokens: float = 0.0
-    # What a decoding sequence beyond those adds, as a share of a prompt token.
+    # What a decoding sequence beyond CROWD adds, as a share of a prompt token.
     crowding: float = 0.0
     # The host's time for a step that holds a prompt, up to GRAPH_TOKENS and above. The device works meanwhile.
     small_floor_s: float = 0.0
@@ -28,15 +30,13 @@ class StepTime(NamedTuple):
     def seconds(self, sequences: float, context: float, prefill: float = 0, pairs: float = 0) -> float:
         base_s, sequence_s, context_token_s, prompt_token_s, pair_s, free, crowding, small_s, large_s, _ = self
         seconds = base_s + sequence_s * sequences + context_token_s * context
-        free -= sequences
-        if free < 0:
-            seconds -= crowding * prompt_token_s * free
-            free = 0
+        if sequences > CROWD:
+            seconds += crowding * prompt_token_s * (sequences - CROWD)
         if not prefill:
             return seconds
         seconds += pair_s * pairs
-        if prefill > free:
-            seconds += prompt_token_s * (prefill - free)
+        if (paid := min(prefill, prefill + sequences - free)) > 0:
+            seconds += prompt_token_s * paid
         floor_s = small_s if prefill + sequences <= GRAPH_TOKENS else large_s
         return seconds if seconds > floor_s else floor_s
 

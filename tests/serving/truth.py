@@ -89,6 +89,9 @@ class Truth:
         return {"arrival_s": one.arrival_s, **lengths, **waits}
 
 
+SMALL = Truth(0.02, 6e-4, 1e-6, 2e-4, 512, 16, 9000, noise=0.02, jitter_s=0.002)
+
+
 def probed(server, limits=None, context_tokens=8448):
     """The record of a whole probe, and each stage's rows."""
     record, rows = TargetRecord(settings={}, limits=limits or ServerLimits()), {}
@@ -106,7 +109,7 @@ def seconds_of(rows):
 def stored(run_dir, targets, command="helmeff +sweep=serving"):
     """A run folder, from each target's record and rows."""
     run_dir.mkdir()
-    manifest = Manifest(starts=[Start(command=command, host="test")])
+    manifest = Manifest(config={"model": dict.fromkeys(targets)}, starts=[Start(command=command, host="test")])
     for name, (record, rows) in targets.items():
         manifest.targets[name] = record = record.model_copy(deep=True)
         for stage, table in rows.items():

@@ -25,6 +25,9 @@ _MOST_ERROR = 0.25
 _LEAST_SLOWING = 1.1
 # Two runs of one stage on one GPU differ by about this much.
 _LEAST_DOUBT = 0.03
+# With no check: on public data, so wide an interval held about nine in ten rates of shapes that were not fitted on.
+_UNCHECKED_DOUBT = 0.07
+_FLOOD_USERS, _STEADY_SHARE = 256, 0.7
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def calibrate(record: TargetRecord, rows_of: Callable[[str], pa.Table]) -> Calib
         _reach(fitted, server),
         fit_error,
         check_error,
-        max(_LEAST_DOUBT, fit_error or 0, check_error or 0),
+        max(_LEAST_DOUBT, fit_error or 0, _UNCHECKED_DOUBT if check_error is None else check_error),
         tuple(stage.name for stage in fitted),
         tuple(dict.fromkeys([*notes, *(note for stage in fitted for note in stage.assumptions)])),
     )
@@ -153,19 +156,26 @@ def _queued(stage: Evidence) -> bool:
 def _fit(stages: Sequence[Evidence], stated: ServerLimits) -> tuple[Server, dict[str, Source]]:
     """Constants and limits in turn, since each is judged with the other."""
     guess = first_guess(stages, widest_seen(stages, stated))
-    server, _ = improve(stages, guess.server, guess, rounds=2)
+    steady = _without_floods(stages)
+    server, _ = improve(steady, guess.server, guess, rounds=2)
     server, sources = find_limits(stages, server, stated)
-    server, loss = improve(stages, server, guess, rounds=5)
+    server, loss = improve(steady, server, guess, rounds=5)
     # Summaries cannot tell the host's time from the device's: floors that were fitted on them predicted worse.
     if any(isinstance(stage, StageRows) for stage in stages):
-        floored, floored_loss = improve(stages, with_floors(server), guess, rounds=6)
+        floored, floored_loss = improve(steady, with_floors(server), guess, rounds=6)
         server = floored if floored_loss < loss else server
     bounds = server.bounds
     server, sources = find_limits(stages, server, stated)
     if server.bounds != bounds:
-        server, _ = improve(stages, server, guess, rounds=4)
+        server, _ = improve(steady, server, guess, rounds=4)
     server, sources = confirm_limits(stages, server, sources, guess)
-    return settle(stages, server, guess), sources
+    return settle(steady, server, guess), sources
+
+
+def _without_floods(stages: Sequence[Evidence]) -> Sequence[Evidence]:
+    """The summary of a flood shows the limits. It is slow to play, so stages at rates give the constants if they can."""
+    steady = [stage for stage in stages if isinstance(stage, StageRows) or (stage.concurrency or 0) < _FLOOD_USERS]
+    return steady if len(steady) >= _STEADY_SHARE * len(stages) else stages
 
 
 def _median_error(errors: list[dict[str, float]]) -> float | None:

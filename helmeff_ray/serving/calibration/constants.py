@@ -25,6 +25,8 @@ _FLOORS = [StepTime._fields.index(name) for name in ("small_floor_s", "large_flo
 # Attention costs as much as the rest of a prefill at roughly this length, in dense models of a few billion weights.
 _ATTENTION_PARITY_TOKENS = 30_000
 _USUAL_FREE_TOKENS = 100
+# Of one token, in a fast tokenizer.
+_TOKENIZING_S = 1e-6
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def first_guess(stages: Sequence[Evidence], bounds: Bounds) -> Guess:
     prompt_token_s = float(np.clip(prompt_token_s, most_prompt_token_s / 10, most_prompt_token_s))
     pair_s = 2 * prompt_token_s / _ATTENTION_PARITY_TOKENS
     free_tokens = min(_USUAL_FREE_TOKENS, base_s / prompt_token_s)
-    step = StepTime(base_s, sequence_s, context_token_s, prompt_token_s, pair_s, free_tokens / 2, 0.5, lookahead=0.5)
+    step = StepTime(base_s, sequence_s, context_token_s, prompt_token_s, pair_s, crowding=0.5, lookahead=0.5)
     floor_s = base_s + GRAPH_TOKENS * prompt_token_s
     step_scales = StepTime(
         base_s=base_s,
@@ -60,13 +62,13 @@ def first_guess(stages: Sequence[Evidence], bounds: Bounds) -> Guess:
         context_token_s=most[2] / 3,
         prompt_token_s=max(prompt_token_s, most_prompt_token_s / 3),
         attention_pair_s=2 * pair_s,
-        free_tokens=2 * free_tokens,
+        free_tokens=free_tokens,
         crowding=1,
         small_floor_s=floor_s,
         large_floor_s=2 * floor_s,
         lookahead=2,
     )
-    delay_scales = Delay(2 * base_s, prompt_token_s / 5, most[1], base_s)
+    delay_scales = Delay(2 * base_s, max(prompt_token_s / 20, _TOKENIZING_S), most[1], base_s)
     return Guess(Server(step, Delay(base_s / 2), bounds), np.array([*step_scales, *delay_scales]))
 
 

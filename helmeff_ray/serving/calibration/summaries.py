@@ -14,8 +14,14 @@ from helmeff_ray.sweep.traffic import Traffic
 # In lifetimes of a request: the time to fill the batch, and that for which the last scored request needs company.
 _FILLING, _TRAILING = 2.0, 1.3
 _SCORED_REQUESTS, _MOST_REQUESTS = 150, 6000
-# How many observations a figure counts for. A mean of first tokens is at the mercy of one stall.
-_WEIGHTS = {"token_p50_s": 6, "first_token_p50_s": 4, "token_p95_s": 2, "first_token_p95_s": 2, "runtime_p50_s": 2}
+# How many observations a figure counts for. They are few, since the stages of one shape err together.
+_WEIGHTS = {
+    "token_p50_s": 1.5,
+    "first_token_p50_s": 1,
+    "token_p95_s": 0.5,
+    "first_token_p95_s": 0.5,
+    "runtime_p50_s": 0.5,
+}
 # Equal outputs would keep users in lockstep, which no server does for long.
 _LEAST_OUTPUT_SPREAD = 0.05
 # The batch of a stage at a rate wanders this far above its mean. That of users cannot.
