@@ -143,7 +143,7 @@ def _bottleneck(usage: Usage, limited_by: str) -> str:
     # A full batch makes requests wait, but makes no token slower.
     if limited_by != "token_s" and max(usage.cache_full_s, usage.seats_full_s) > _BINDING_SHARE * usage.busy_s:
         return "KV cache" if usage.cache_full_s > usage.seats_full_s else "sequences"
-    return "prefill" if limited_by == "first_token_s" or usage.prefill_s > usage.busy_s / 2 else "decoding"
+    return "prefill" if limited_by == "first_token_s" or usage.prefill_s > usage.decoding_s else "decoding"
 
 
 def _why_never(server: Server, idle: Requests, goal: Goal, limit: str) -> str:

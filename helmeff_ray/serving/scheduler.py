@@ -17,8 +17,10 @@ class Usage:
     most_step_tokens: int = 0
     preemptions: int = 0
     busy_s: float = 0.0
-    # Of `busy_s`: in steps that held a prompt, and while a request waited for a seat or for room in the cache.
+    # Of `busy_s`: what prompts added to the steps, and what decoding sequences did.
     prefill_s: float = 0.0
+    decoding_s: float = 0.0
+    # And while a request waited for a seat, or for room in the cache.
     seats_full_s: float = 0.0
     cache_full_s: float = 0.0
 
@@ -105,6 +107,7 @@ class Scheduler:
         self.steps += count
         self.context += count * sequences
         self.usage.busy_s += seconds
+        self.usage.decoding_s += seconds - count * self.step.base_s
         return seconds
 
     def _prefill(self) -> None:
@@ -130,11 +133,13 @@ class Scheduler:
                 ready.append(waiting.popleft())
 
         self.last_step_s = seconds = self.step.seconds(sequences, self.context, prefill, pairs)
+        without_prompts_s = self.step.seconds(sequences, self.context)
         self.now += seconds
         self.steps += 1
         self.context = held
         usage.busy_s += seconds
-        usage.prefill_s += seconds
+        usage.prefill_s += seconds - without_prompts_s
+        usage.decoding_s += without_prompts_s - self.step.base_s
         if prefill + sequences > usage.most_step_tokens:
             usage.most_step_tokens = prefill + sequences
         if sequences + len(ready) > usage.most_sequences:

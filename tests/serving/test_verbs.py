@@ -187,7 +187,7 @@ def test_the_types_of_a_backend_are_exported_as_they_are():
 def test_a_server_is_probed_over_http_and_the_printed_command_checks_the_answer(cli, tmp_path, workload):
     known = Behaviour(step_s=0.02, prefill_token_s=2e-4, sequence_s=1e-3, step_tokens=512, context_tokens=2048)
     with running(known) as url:
-        entry = [f"model.api.url={url}", "model.api.id=m", "cluster.executor=local"]
+        entry = [f"model.api.url={url}", "model.api.id=m", "cluster.executor=local", "load.kv_cache_tokens=1000000"]
         (row,) = cli("+sweep=serving", *entry, f"run_dir={tmp_path}/probe", "--format", "json").json
         assert row["holds"] and row["max_sequences"] == 16, row
         assert (row["base_s"], row["prompt_token_s"]) == pytest.approx((0.02, 2e-4), rel=0.2)

@@ -173,7 +173,7 @@ def _fit(stages: Sequence[Evidence], stated: ServerLimits) -> tuple[Server, dict
 
 
 def _without_floods(stages: Sequence[Evidence]) -> Sequence[Evidence]:
-    """The summary of a flood shows the limits. It is slow to play, so stages at rates give the constants if they can."""
+    """The summary of a flood shows the limits. It is slow to play, so other stages give the constants if they can."""
     steady = [stage for stage in stages if isinstance(stage, StageRows) or (stage.concurrency or 0) < _FLOOD_USERS]
     return steady if len(steady) >= _STEADY_SHARE * len(stages) else stages
 

@@ -68,7 +68,7 @@ def first_guess(stages: Sequence[Evidence], bounds: Bounds) -> Guess:
         large_floor_s=2 * floor_s,
         lookahead=2,
     )
-    delay_scales = Delay(2 * base_s, max(prompt_token_s / 20, _TOKENIZING_S), most[1], base_s)
+    delay_scales = Delay(2 * base_s, max(prompt_token_s / 20, _TOKENIZING_S), most[1], base_s / 2)
     return Guess(Server(step, Delay(base_s / 2), bounds), np.array([*step_scales, *delay_scales]))
 
 

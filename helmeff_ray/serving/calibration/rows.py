@@ -22,9 +22,12 @@ _MOST_FAILED_SHARE = 0.1
 _MOST_CACHED_SHARE = 0.1
 # How many observations a stage's first tokens, its token times, its windows and its percentiles each count for.
 _REQUESTS_WEIGHT, _WINDOWS_WEIGHT, _FIGURES_WEIGHT = 12, 24, 12
-_LEAST_FOR_PERCENTILES = 20
+_LEAST_FOR_PERCENTILES, _LEAST_FOR_SCATTER = 40, 10
+_SCATTER_WEIGHT = 3
 _MOST_EXACTNESS = 4
 _DRAIN_SPANS = 24
+# Rounding may put a user's next request this long before the end of the last.
+_HANDOVER_S = 1e-4
 # Those that came while the scored requests ran are played too, up to this many times as many.
 _MOST_BYSTANDERS = 4
 _MOST_MEAN_STEPS = 40
@@ -49,6 +52,8 @@ class StageRows(Evidence):
         self.figures = figures_of(measured, self.scored)
         self.streamed = self.scored & (measured.first_token_s > 0)
         self.decoded = self.streamed & (measured.token_s > 0)
+        others_ended_at = np.r_[-np.inf, np.fmax.accumulate(measured.arrival_s + measured.runtime_s)[:-1]]
+        self.alone = self.streamed & (others_ended_at <= measured.arrival_s + _HANDOVER_S)
         chunks = rows["token_times_s"].to_pylist()
         chunks_at = [
             start + np.array(times or [], float) for start, times in zip(measured.arrival_s, chunks, strict=True)
@@ -94,7 +99,16 @@ class StageRows(Evidence):
             if len(pairs):
                 errors, weights = Misses.between(pairs[:, 0], pairs[:, 1], len(pairs))
                 parts.append(Misses(errors, weights * _FIGURES_WEIGHT / len(pairs)))
+        if not self.is_burst and self.alone.sum() >= _LEAST_FOR_SCATTER:
+            parts.append(self._of_scatter(typical, server.delay.scatter_s))
         return Misses.joined(parts)
+
+    def _of_scatter(self, typical: Requests, scatter_s: float) -> Misses:
+        """Requests that met no other show it directly. In an exponential, these percentiles are log(5) scales apart."""
+        first_token_s = self.measured.first_token_s[self.alone]
+        middle, high = np.percentile(first_token_s - np.nan_to_num(typical.first_token_s[self.alone]), [50, 90])
+        error = (scatter_s * math.log(5) - (high - middle)) / np.median(first_token_s)
+        return Misses(np.array([error]), np.array([_SCATTER_WEIGHT]))
 
     def _of_requests(self, simulated: Floats, measured: Floats, chosen: np.ndarray, alike_by: Floats) -> Misses:
         if not self.is_burst:
