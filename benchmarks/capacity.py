@@ -17,11 +17,13 @@ import numpy as np
 import helmeff_ray
 from benchmarks import load_data
 from benchmarks.load_data import REFERENCE, record_of
+from helmeff_ray.serving.calibration.cache import calibration_of
 from helmeff_ray.serving.calibration.calibrate import calibrate
 from helmeff_ray.serving.calibration.evidence import JUDGED
 from helmeff_ray.serving.calibration.rows import StageRows
 from helmeff_ray.serving.calibration.summaries import StageSummary
 from helmeff_ray.serving.capacity import Goal, capacity_of
+from helmeff_ray.serving.simulation import saturation_rate
 from helmeff_ray.serving.stage_summary import Limits
 from helmeff_ray.store.manifest import StageRecord, read_manifest
 from helmeff_ray.store.stages import read_stage
@@ -150,18 +152,17 @@ def vllm():
         workload = folder / "workload.csv"
         lengths = np.random.default_rng(0).integers([20, 8], [300, 48], (200, 2))
         workload.write_text("prompt_tokens,output_tokens\n" + "".join(f"{one},{other}\n" for one, other in lengths))
-        (probe,) = helmeff_ray.run("+sweep=serving", *entry, f"run_dir={folder}/probe").to_pylist()
-        print(f"vllm serve: the probe's check is {probe['check_error']:.1%} off", flush=True)
-        (found,) = helmeff_ray.capacity(folder / "probe", workload=workload, first_token_s=60).to_pylist()
-        stage = [f"load.workload={workload}", f"load.rate={found['saturation_rate'] / 2:.2g}", "load.seconds=40"]
+        helmeff_ray.run("+sweep=serving", *entry, f"run_dir={folder}/probe")
+        found = calibration_of(folder / "probe", "m", read_manifest(folder / "probe").targets["m"])
+        print(f"vllm serve: the check is {found.check_error:.1%} off; {found.problem or 'it holds'}", flush=True)
+        rate = saturation_rate(found.server, Traffic(*lengths.T)) / 2
+        stage = [f"load.workload={workload}", f"load.rate={rate:.2g}", "load.seconds=30"]
         tests = []
         for name in ("first", "second"):
             helmeff_ray.run("+sweep=load", *entry, *stage, f"run_dir={folder / name}")
             (record,) = read_manifest(folder / name).targets["m"].stages.values()
             tests.append(replayed(read_stage(folder / name, record)))
-        target = read_manifest(folder / "probe").targets["m"]
-        server = calibrate(target, lambda name: read_stage(folder / "probe", target.stages[name])).server
-    errors = [np.median(np.abs(list(test.errors(server).values()))) for test in tests]
+    errors = [np.median(np.abs(list(test.errors(found.server).values()))) for test in tests]
     spread = np.median([abs(tests[0].figures[name] / tests[1].figures[name] - 1) for name in JUDGED])
     print(
         f"At half of saturation: {errors[0]:.1%} and {errors[1]:.1%} off two load tests, which are {spread:.1%} apart"

@@ -12,12 +12,12 @@ from helmeff_ray.serving.play import serve
 from helmeff_ray.serving.scheduler import Usage
 from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.simulation import (
-    STEADY_REQUESTS,
     beyond_reach,
     doubted,
     saturation_rate,
     server_of,
     simulate_stage,
+    steady_requests,
     taken,
 )
 from helmeff_ray.serving.stage_summary import Limits, Requests
@@ -82,7 +82,7 @@ def capacity_of(calibration: Calibration, lengths: Traffic, goal: Goal, constant
     """For Poisson arrivals, or `constant` ones."""
     server = server_of(calibration)
     # The same requests at every rate, so that latency rises smoothly with it.
-    unit = lengths.at_rate(1, STEADY_REQUESTS, np.random.default_rng(0), constant)
+    unit = lengths.at_rate(1, steady_requests(server, lengths), np.random.default_rng(0), constant)
     saturation = saturation_rate(server, lengths)
     high, rate, low = (
         _highest_rate(one, unit, goal, saturation * server.step.base_s / one.step.base_s)

@@ -16,6 +16,7 @@ from helmeff_ray.sweep.traffic import Traffic
 
 # Enough that a 95th percentile near the knee moves the highest rate by about 2% from seed to seed.
 STEADY_REQUESTS = 10_000
+_USUAL_STEPS_A_PROMPT, _LEAST_STEADY_SHARE = 8, 0.1
 # Step times are linear in the batch and its context, and are trusted this far past the most that was measured.
 _LENGTH_MARGIN, _BATCH_MARGIN = 1.1, 1.25
 # A flood begins with an empty cache, in which more is let in than later.
@@ -96,9 +97,21 @@ def taken(requests: Requests, chosen: np.ndarray | slice) -> Requests:
     return Requests(*(getattr(requests, field.name)[chosen] for field in fields(Requests)))
 
 
+def steps_a_prompt(server: Server, lengths: Traffic) -> float:
+    """The mean, over those that fit the cache. Such steps are simulated one by one."""
+    prompts = np.where(lengths.prompt_tokens < server.bounds.kv_cache_tokens, lengths.prompt_tokens, 0)
+    return float(np.average(prompts, weights=lengths.counts)) / server.bounds.step_tokens
+
+
+def steady_requests(server: Server, lengths: Traffic) -> int:
+    """Fewer where prompts take many steps each."""
+    share = _USUAL_STEPS_A_PROMPT / max(steps_a_prompt(server, lengths), _USUAL_STEPS_A_PROMPT)
+    return round(STEADY_REQUESTS * max(share, _LEAST_STEADY_SHARE))
+
+
 def saturation_rate(server: Server, lengths: Traffic) -> float:
     """Requests a second that one replica gets through while there is always a queue."""
-    served = serve(server, lengths.drawn(STEADY_REQUESTS, np.random.default_rng(0)))
+    served = serve(server, lengths.drawn(steady_requests(server, lengths), np.random.default_rng(0)))
     began_at = np.sort(served.first_token_at[~np.isnan(served.first_token_at)])
     if not len(began_at):
         return 0.0

@@ -44,7 +44,7 @@ def capacity(
     targets = servers.named(everyone, target)
     traffic = servers.traffic_from(workload, columns, needs_times=False if rate else None)
     price_lists = {one.run_dir: pricing(one.run_dir, prices, gpu_usd_per_hour) for one in everyone}
-    servers.require_a_simulator(targets)
+    servers.require_a_simulator(targets, traffic)
 
     def rates_of(one: servers.StoredTarget) -> Rates:
         return price_lists[one.run_dir](one.model)

@@ -16,6 +16,7 @@ from helmeff_ray.interop.traffic import read_traffic
 from helmeff_ray.serving.calibration.cache import calibration_of
 from helmeff_ray.serving.calibration.calibrate import Calibration
 from helmeff_ray.serving.outcome import assumed_limits
+from helmeff_ray.serving.simulation import server_of, steps_a_prompt
 from helmeff_ray.serving.stage_summary import Limits
 from helmeff_ray.store.manifest import Manifest, TargetRecord, read_manifest
 from helmeff_ray.sweep.traffic import Traffic
@@ -27,6 +28,7 @@ HOW_TO_PROBE = (
     "Probe a server with `helmeff +sweep=serving model=NAME`, or with `helmeff +sweep=serving model.api.url=URL "
     "model.api.id=ID`; or import a load test's rows"
 )
+_MOST_STEPS_A_PROMPT = 256
 ARRIVALS = ("poisson", "constant")
 
 
@@ -89,8 +91,14 @@ def named(targets: list[StoredTarget], name: str | None) -> list[StoredTarget]:
     return [target for target in targets if id(target.model) in chosen]
 
 
-def require_a_simulator(targets: Sequence[StoredTarget]) -> None:
-    if any(target.calibration.holds for target in targets):
+def require_a_simulator(targets: Sequence[StoredTarget], traffic: Traffic) -> None:
+    if able := [target for target in targets if target.calibration.holds]:
+        for target in able:
+            if (steps := steps_a_prompt(server_of(target.calibration), traffic)) > _MOST_STEPS_A_PROMPT:
+                raise InputError(
+                    f"{target.name} would take {steps:,.0f} steps to read the workload's mean prompt, and at most "
+                    f"{_MOST_STEPS_A_PROMPT} are simulated. Check its column of prompt tokens."
+                )
         return
     warn_once((target.name, note) for target in targets for note in target.calibration.notes)
     reasons: dict[str, list[str]] = {}

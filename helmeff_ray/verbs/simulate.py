@@ -9,7 +9,7 @@ import pyarrow as pa
 from helmeff_ray.errors import InputError
 from helmeff_ray.serving.play import serve
 from helmeff_ray.serving.server import Server
-from helmeff_ray.serving.simulation import STEADY_REQUESTS, server_of, simulate_stage
+from helmeff_ray.serving.simulation import server_of, simulate_stage, steady_requests
 from helmeff_ray.serving.stage_summary import Requests
 from helmeff_ray.sweep.measurement import Status
 from helmeff_ray.sweep.traffic import Traffic
@@ -20,8 +20,8 @@ from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 # About a minute and a half of one core.
 MOST_REQUESTS = 2_000_000
 _MOST_REPLICAS, _MOST_USERS, _MOST_STAGES = 10_000, 100_000, 64
-# A stage of no given length has STEADY_REQUESTS, and at least so many for each replica and each user.
-_LEAST_A_REPLICA, _LEAST_A_USER = 2000, 20
+# A stage of no given length has a steady stage's requests for every so many replicas, and so many for each user.
+_REPLICAS_A_STAGE, _LEAST_A_USER = 5, 20
 # Users are given this many times the requests that a short stage suggests they get through.
 _SPARE = 1.5
 
@@ -52,7 +52,7 @@ def simulate(
     limits = servers.limits_from(first_token_s, token_s)
     targets = servers.named(servers.stored_targets(run_dir, more_runs), target)
     source = servers.traffic_from(workload, columns, needs_times=loads[0].plays_trace)
-    servers.require_a_simulator(targets)
+    servers.require_a_simulator(targets, source)
 
     rows, tables = [], []
     notes = [(one.name, f"not simulated: {one.calibration.problem}") for one in targets if not one.calibration.holds]
@@ -99,7 +99,10 @@ class _Load:
 
     def traffic(self, source: Traffic, server: Server) -> Traffic:
         chance = np.random.default_rng(self.seed)
-        steady = max(STEADY_REQUESTS, _LEAST_A_REPLICA * self.replicas, _LEAST_A_USER * (self.users or 0))
+        steady = max(
+            round(steady_requests(server, source) * max(1, self.replicas / _REPLICAS_A_STAGE)),
+            _LEAST_A_USER * (self.users or 0),
+        )
         if self.rate:
             count = _affordable(self.rate * self.seconds if self.seconds else steady)
             return source.at_rate(self.rate, count / self.rate, chance, self.constant)

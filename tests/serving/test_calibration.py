@@ -115,6 +115,14 @@ def test_stages_that_would_mislead_are_left_out_and_batch_1_is_not_enough():
     assert "larger than the stated KV cache" in " ".join(calibrate(too_small, rows.get).notes)
 
 
+def test_a_check_that_the_server_turned_away_leaves_no_answer():
+    burst = SMALL.rows(Traffic(np.full(8, 300), np.full(8, 5), np.zeros(8)))
+    refused = burst.drop_columns("status").append_column("status", pa.array(["rate_limited"] * 4 + ["ok"] * 4))
+    stages = {"burst": StageRecord(file="x"), "check": StageRecord(file="x", purpose="check")}
+    found = calibrate(TargetRecord(settings={}, stages=stages), {"burst": burst, "check": refused}.get)
+    assert "50% of its requests failed" in found.problem
+
+
 class Provider:
     """So large that our load is nothing to it. Its times wander with that of others."""
 

@@ -10,7 +10,6 @@ from helmeff_ray.serving import capacity, simulation
 from helmeff_ray.serving.capacity import Goal, capacity_of, latency_curve
 from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
 from helmeff_ray.sweep.traffic import Traffic
-from helmeff_ray.verbs import simulate
 from tests.serving.truth import SMALL
 from tests.support.batching_server import Behaviour, running
 from tests.support.commands import ROOT
@@ -22,9 +21,7 @@ LIMITS = ["--first-token-s", 0.8, "--token-s", 0.07]
 
 @pytest.fixture(autouse=True)
 def shorter_stages(monkeypatch):
-    for module in (capacity, simulation, simulate):
-        monkeypatch.setattr(module, "STEADY_REQUESTS", 800)
-    monkeypatch.setattr(simulate, "_LEAST_A_REPLICA", 200)
+    monkeypatch.setattr(simulation, "STEADY_REQUESTS", 800)
     monkeypatch.setattr(capacity, "_CURVE_REQUESTS", 200)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from helmeff_ray.serving.calibration.constants import first_guess, improve, settle, with_floors
-from helmeff_ray.serving.calibration.evidence import Evidence, Unusable
+from helmeff_ray.serving.calibration.evidence import Evidence, Failed, Unusable
 from helmeff_ray.serving.calibration.limits import Source, confirm_limits, find_limits, widest_seen
 from helmeff_ray.serving.calibration.rows import StageRows
 from helmeff_ray.serving.calibration.summaries import StageSummary
@@ -61,8 +61,8 @@ class Calibration:
 
 
 def calibrate(record: TargetRecord, rows_of: Callable[[str], pa.Table]) -> Calibration:
-    fitted, checks, notes = _gather(record, rows_of)
-    if problem := _too_little(fitted, record.limits):
+    fitted, checks, notes, failed_check = _gather(record, rows_of)
+    if problem := failed_check or _too_little(fitted, record.limits):
         return Calibration(problem=problem, notes=tuple(notes))
     server, sources = _fit(fitted, record.limits)
     fit_errors, check_errors = ([stage.errors(server) for stage in stages] for stages in (fitted, checks))
@@ -82,24 +82,27 @@ def calibrate(record: TargetRecord, rows_of: Callable[[str], pa.Table]) -> Calib
 
 def _gather(
     record: TargetRecord, rows_of: Callable[[str], pa.Table]
-) -> tuple[list[Evidence], list[Evidence], list[str]]:
-    """The stages to fit on, those to check on, and what was left out."""
+) -> tuple[list[Evidence], list[Evidence], list[str], str | None]:
+    """The stages to fit on, those to check on, what was left out, and why the check failed if it did."""
     names = [name for name in record.stages if "warmup" not in name.lower().replace("-", "").replace("_", "")]
     most_requests = max(_MOST_SCORED_REQUESTS // max(len(names), 1), _LEAST_SCORED_REQUESTS)
     usable: list[Evidence] = []
     left_out: dict[str, list[str]] = {}
+    failed_check = None
     for name in names:
         try:
             usable.append(_evidence(name, record.stages[name], rows_of, most_requests, record.limits))
         except Unusable as why:
             left_out.setdefault(str(why), []).append(name)
+            if isinstance(why, Failed) and record.stages[name].purpose == "check":
+                failed_check = f"in the stage that checks it, at a rate that it should take, {why}"
     notes = [f"{_some(stages)} left out of the calibration: {why}" for why, stages in left_out.items()]
     checks = [stage for stage in usable if record.stages[stage.name].purpose == "check"]
     fitted = [stage for stage in usable if stage not in checks]
     if len(fitted) > _MOST_STAGES:
         notes.append(f"calibrated on {_MOST_STAGES} of its {len(fitted)} stages, the most unlike each other")
         fitted = _most_unlike(fitted)
-    return fitted, checks, notes
+    return fitted, checks, notes, failed_check
 
 
 def _some(names: list[str]) -> str:
@@ -204,5 +207,5 @@ def _why_it_fails(
     met_a_limit = any(usage.seats_full_s or usage.cache_full_s for usage in usages)
     heaviest_s = max(server.step.seconds(usage.most_sequences, usage.most_kv_tokens) for usage in usages)
     if not met_a_limit and heaviest_s < _LEAST_SLOWING * server.step.seconds(1, 0):
-        return "load did not slow it, as behind a provider with many servers, so that its capacity does not show"
+        return "load did not slow it, so its capacity does not show: the load was light, or many servers shared it"
     return None

@@ -21,6 +21,10 @@ class Unusable(Exception):
     """Says why a stage cannot calibrate."""
 
 
+class Failed(Unusable):
+    """The server did not answer its requests."""
+
+
 class Misses(NamedTuple):
     """Logarithms of simulated over measured, and how many observations each counts for."""
 

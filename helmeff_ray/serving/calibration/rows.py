@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.analysis.fits.samples import Floats
-from helmeff_ray.serving.calibration.evidence import JUDGED, Evidence, Misses, Peak, Unusable, figures_of
+from helmeff_ray.serving.calibration.evidence import JUDGED, Evidence, Failed, Misses, Peak, Unusable, figures_of
 from helmeff_ray.serving.calibration.windows import read_windows
 from helmeff_ray.serving.play import Served
 from helmeff_ray.serving.server import Server
@@ -30,7 +30,7 @@ _DRAIN_SPANS = 24
 _HANDOVER_S = 1e-4
 # Those that came while the scored requests ran are played too, up to this many times as many.
 _MOST_BYSTANDERS = 4
-_MOST_MEAN_STEPS = 40
+_MOST_MEAN_STEPS, _MOST_MOMENTS = 40, 1000
 
 
 class StageRows(Evidence):
@@ -126,11 +126,11 @@ def _that_ran(rows: pa.Table) -> pa.Table:
     """A stage that was cut short is of use: up to then, what was unfinished had not failed."""
     requests = Requests.of(rows)
     if not requests.ok.any():
-        raise Unusable("no request of it was answered")
+        raise Failed("no request of it was answered")
     ended_at = requests.arrival_s + requests.runtime_s
     failed_early = ~requests.ok & (ended_at < ended_at[requests.ok].max())
     if failed_early.mean() > _MOST_FAILED_SHARE:
-        raise Unusable(f"{failed_early.mean():.0%} of its requests failed")
+        raise Failed(f"{failed_early.mean():.0%} of its requests failed")
     if (pc.sum(rows["cached_tokens"]).as_py() or 0) > _MOST_CACHED_SHARE * np.nansum(requests.prompt_tokens):
         raise Unusable("its prompts came from a cache")
     known = pc.and_(pc.is_valid(rows["prompt_tokens"]), pc.is_valid(rows["output_tokens"]))
@@ -171,11 +171,15 @@ def _occupancy(requests: Requests, scored: np.ndarray) -> tuple[Peak, Floats]:
     def progress(moment: float) -> Floats:
         return np.asarray(steps * np.clip((moment - began_at) / seconds, 0, 1))
 
-    peak = Peak(1, float((prompts + steps).max()))
-    for moment in np.unique(began_at):
-        running = (began_at <= moment) & (moment < ended_at)
-        held = float((prompts + progress(moment))[running].sum())
-        peak = Peak(max(peak.sequences, int(running.sum())), max(peak.kv_tokens, held))
+    moments = np.unique(began_at)
+    running = np.searchsorted(np.sort(began_at), moments, "right") - np.searchsorted(
+        np.sort(ended_at), moments, "right"
+    )
+    held = [
+        (prompts + progress(moment))[(began_at <= moment) & (moment < ended_at)].sum()
+        for moment in moments[:: len(moments) // _MOST_MOMENTS + 1]
+    ]
+    peak = Peak(max(int(running.max()), 1), float(max(*held, (prompts + steps).max())))
 
     mean_steps = []
     decoded = np.flatnonzero(scored & (steps > 0) & (ended_at > began_at))
