@@ -187,6 +187,7 @@ def test_a_server_is_probed_over_http_and_the_printed_command_checks_the_answer(
         entry = [f"model.api.url={url}", "model.api.id=m", "cluster.executor=local", "load.kv_cache_tokens=1000000"]
         (row,) = cli("+sweep=serving", *entry, f"run_dir={tmp_path}/probe", "--format", "json").json
         assert row["holds"] and row["max_sequences"] == 16, row
+        assert "16 (" in cli("+sweep=serving", *entry, f"run_dir={tmp_path}/probe").out
         assert (row["base_s"], row["prompt_token_s"]) == pytest.approx((0.02, 2e-4), rel=0.2)
         (found,) = cli("capacity", tmp_path / "probe", "--workload", workload, *LIMITS, "--format", "json").json
         command = shlex.split(found["check_command"])[1:]

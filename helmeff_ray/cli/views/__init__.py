@@ -19,6 +19,7 @@ VIEWS = {
     "utilization": answers.utilization,
     "hardware": answers.hardware,
     "tradeoff": tradeoff.tradeoff,
+    "probe": serving.probe,
     "simulate": serving.simulate,
     "capacity": serving.capacity,
 }

@@ -37,7 +37,7 @@ def probe(table: pa.Table) -> View:
         for row in rows
     ]
     below: list[str | View] = [""]
-    below += [f"{row['target']}: {why}" for row in rows if (why := row.get("error") or row.get("problem"))]
+    below += [f"{row['target']}: {row['problem']}." for row in rows if row.get("problem")]
     if any(row.get("holds") for row in rows):
         run_dir = metadata(table, "run_dir") or "RUN"
         below.append("The check is a stage that the simulator was not fitted on.")
