@@ -28,7 +28,7 @@ helm: .venv-helm/installed
 	touch $@
 
 test: $(installed)
-	$(VENV)/python -m pytest $(if $(filter all,$(TESTS)),,--everyday) $(PYTEST_FLAGS)
+	$(VENV)/python -m pytest --numprocesses 2 --dist loadfile $(if $(filter all,$(TESTS)),,--everyday) $(PYTEST_FLAGS)
 
 lint: $(installed)
 	$(VENV)/ruff check .

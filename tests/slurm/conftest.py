@@ -57,7 +57,7 @@ def slurm():
 
 @pytest.fixture
 def nothing_is_left_behind(slurm):
-    before = set(Path("/tmp").glob("helmeff-*"))
+    before = set(Path("/tmp").glob("helmeff-job-*"))
     yield
     wait_for(lambda: not slurm.job_processes(), "the job's processes to end", 20)
-    assert set(Path("/tmp").glob("helmeff-*")) <= before
+    assert set(Path("/tmp").glob("helmeff-job-*")) <= before

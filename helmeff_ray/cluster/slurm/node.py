@@ -115,7 +115,7 @@ def _spawn(command: list[str], **options: object) -> "subprocess.Popen[bytes]":
 def _ray(role: list[str], address: str, interface: str) -> Iterator[Callable[[], None]]:
     """Yields a check that raises once Ray has ended. On exit, no process or file of ours is left."""
     # Under /tmp whatever TMPDIR says, since Ray's socket paths must stay short.
-    folder = Path(tempfile.mkdtemp(prefix="helmeff-", dir="/tmp"))
+    folder = Path(tempfile.mkdtemp(prefix="helmeff-job-", dir="/tmp"))
     # Orphans become our children, so that we find them even where Slurm's process tracking does not.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.environ.update(LOOPBACK_ONLY if address == "127.0.0.1" else SEVERAL_NODES)
