@@ -32,7 +32,8 @@ _LEAST_LOAD = 1e-4
 _WARM_UP_SHARE = 0.05
 # A limit that held up the queue for this share of the time is the bottleneck.
 _BINDING_SHARE = 0.01
-PEAK_WINDOW_S = 60.0
+# A trace's peak is over a minute, or over all of a shorter one. Below the least, it is a burst and has no rate.
+PEAK_WINDOW_S, LEAST_TRACE_S = 60.0, 10.0
 _MOST_PEAK_REQUESTS = 20_000
 _CURVE_LOADS, _CURVE_REQUESTS = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.86, 0.92, _MOST_LOAD), 3000
 
@@ -170,7 +171,7 @@ class Peak(NamedTuple):
 
 def peak_of(trace: Traffic) -> Peak | None:
     """None without arrival times, and for a burst."""
-    if trace.arrival_s is None or not (span_s := float(np.ptp(trace.arrival_s))):
+    if trace.arrival_s is None or (span_s := float(np.ptp(trace.arrival_s))) < LEAST_TRACE_S:
         return None
     window_s = min(PEAK_WINDOW_S, span_s * len(trace) / (len(trace) - 1))
     ends = np.searchsorted(trace.arrival_s, trace.arrival_s + window_s)

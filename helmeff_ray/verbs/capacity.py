@@ -8,7 +8,7 @@ import pyarrow as pa
 from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.errors import InputError
 from helmeff_ray.serving import costs
-from helmeff_ray.serving.capacity import Capacity, Goal, Peak, capacity_of, peak_of, replicas_for_peak
+from helmeff_ray.serving.capacity import LEAST_TRACE_S, Capacity, Goal, Peak, capacity_of, peak_of, replicas_for_peak
 from helmeff_ray.serving.simulation import doubted, server_of
 from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.check_command import check_command
@@ -52,6 +52,8 @@ def capacity(
     request = costs.MeanRequest.of(traffic)
     apis = [(one.name, usd) for one in everyone if (usd := request.usd_by_the_token(rates_of(one))) is not None]
     peak = None if rate else peak_of(traffic)
+    if not rate and peak is None and traffic.arrival_s is not None:
+        warn_once([("workload", f"its times span under {LEAST_TRACE_S:g} s, too little for a peak; give --rate")])
     demand = _Demand(goal, request, peak.rate if peak else rate, peak, min(apis, key=lambda api: api[1], default=None))
 
     rows, notes = [], list[tuple[str, str | None]]()
@@ -79,7 +81,7 @@ def _goal(first_token_s: float | None, token_s: float | None, percentile: float)
     if not any(limits):
         raise InputError("Give a limit in seconds: --first-token-s, --token-s or both.")
     # Above that, a simulation has too few requests in the tail.
-    servers.check_number("--percentile", percentile, 1, 99.9)
+    servers.check_number("--percentile", percentile or 0, 1, 99.9)
     return Goal(limits, percentile)
 
 

@@ -130,7 +130,7 @@ def _loads(rate: Any, concurrency: Any, shared: _Load) -> list[_Load]:
         servers.check_number("--rate", one, 1e-6, 1e6)
     for one in users:
         servers.check_number("--concurrency", one, 1, _MOST_USERS, whole=True)
-    servers.check_number("--replicas", shared.replicas, 1, _MOST_REPLICAS, whole=True)
+    servers.check_number("--replicas", shared.replicas or 0, 1, _MOST_REPLICAS, whole=True)
     servers.check_number("--seconds", shared.seconds, 1e-3, 1e9)
     servers.check_number("--speed", shared.speed, 1e-3, 1e6)
     servers.check_number("--seed", shared.seed, 0, 2**32, whole=True)

@@ -83,6 +83,14 @@ def test_what_lies_beyond_the_probe_is_flagged_and_what_cannot_fit_fails(probe_r
     assert "its limit is not known" in note
 
 
+@pytest.mark.parametrize("load", [["--rate", 1], ["--concurrency", 2], ["--concurrency", 2, "--seconds", 5]])
+def test_a_workload_of_which_nothing_fits_has_no_latency(cli, probe_run, workload, load):
+    workload.write_text("prompt_tokens,output_tokens\n9000,1000\n")
+    (row,) = cli("simulate", probe_run, "--workload", workload, *load, "--format", "json").json
+    assert row["failed"] == row["requests"] > 0 and row["first_token_p50_s"] is None
+    assert "100% of the requests are larger" in cli("capacity", probe_run, "--workload", workload, *LIMITS).out
+
+
 def test_the_highest_rate_is_the_true_one_and_is_priced(cli, probe_run, workload):
     words = ["capacity", probe_run, "--workload", workload, *LIMITS, "--rate", 100, "--gpu-usd-per-hour", 3]
     row, api = cli(*words, "--format", "json").json
@@ -140,6 +148,7 @@ def test_a_traces_busiest_minute_is_sized_with_its_bursts(probe_run):
     assert sized([0, 100, *np.arange(200, 260, 0.5), 400]) == (2, 1)
     # At most six prompts of 300 tokens are read in half a second.
     assert sized([0, 100, *[200] * 60, *[230] * 60, 400]) == (2, 10)
+    assert sized([0, 0.001]) == (None, None)
 
 
 def test_a_curve_rises_to_saturation(calibration):

@@ -168,7 +168,7 @@ def capacity(table: pa.Table) -> View:
         f"Simulated, not measured: {arrivals} arrivals, with percentile {first['percentile']:g} inside the limits."
     ]
     if first["rate"]:
-        peak = ", the workload's busiest minute" * first["rate_is_peak"]
+        peak = ", the workload's peak" * first["rate_is_peak"]
         above.append(f"Replicas are for {units.figure(first['rate'])} requests a second{peak}.")
     below = [_remark(row) for row in rows if row["problem"]]
     below += [_break_even(row) for row in rows if row["break_even_against"]]
