@@ -31,8 +31,9 @@ def by_hand(folder, data, url, weights):
     """One server stands for both variants, since they differ only in what HELM may send it."""
     tokenizer = {"class_name": "helm.tokenizers.huggingface_tokenizer.HuggingFaceTokenizer"}
     tokenizer["args"] = {"pretrained_model_name_or_path": str(weights)}
-    client = {"class_name": "helm.clients.vllm_client.VLLMClient"}
-    client["args"] = {"base_url": f"{url}/v1", "vllm_model_name": "m"}
+    # What VLLMClient extends. That one cannot be built in 0.5.16: it passes `tokenizer` on to OpenAI's library.
+    client = {"class_name": "helm.clients.openai_client.OpenAILegacyCompletionsClient"}
+    client["args"] = {"base_url": f"{url}/v1", "openai_model_name": "m", "api_key": "none"}
     files = {
         "tokenizer_configs": [{"name": "hand/tokens", "tokenizer_spec": tokenizer}],
         "model_deployments": [
@@ -51,10 +52,10 @@ def by_hand(folder, data, url, weights):
 
 def stats_of(suite):
     return {
-        (run.spec.name, json.dumps(stat["name"], sort_keys=True)): stat.get("mean")
+        (run.spec.name, json.dumps(stat["name"], sort_keys=True)): stat["mean"]
         for run in read_runs(suite)
         for stat in json.loads((run.folder / "stats.json").read_text())
-        if stat["name"]["name"] != "inference_runtime"
+        if stat["count"] and stat["name"]["name"] != "inference_runtime"
     }
 
 

@@ -17,7 +17,7 @@ from helm.clients.client import Client, truncate_sequence
 from helm.common.request import ErrorFlags, GeneratedOutput, Request, RequestResult, Token
 from helmeff_link import link
 
-# HELM's own client for vLLM stops at this text too.
+# HELM's own client for this dialect stops at this text too.
 _END_OF_TEXT = "<|endoftext|>"
 _NO_LIMIT = 2**31 - 1
 

@@ -42,7 +42,7 @@ def notes_on_groups(run_spec: Any, scenario: Any) -> dict[str, Any]:
         files, names = [_MMLU, *files], ["mmlu", f"mmlu_{run_spec.scenario_spec.args['subject']}", *names]
     groups, lower = [], set[str]()
     for name in dict.fromkeys(names or [scenario.name]):
-        schema, group = _defined(name, files) or ({}, {"environment": _own_environment(scenario)})
+        schema, group = _defined(name, files) or ({}, {"environment": _own_environment(run_spec, scenario)})
         metrics = [
             {key: metric[key] for key in ("name", "split", "perturbation_name") if key in metric}
             for metric_group in schema.get("metric_groups") or ()
@@ -57,9 +57,11 @@ def notes_on_groups(run_spec: Any, scenario: Any) -> dict[str, Any]:
     return {"groups": groups, "lower_is_better": sorted(lower)}
 
 
-def _own_environment(scenario: Any) -> dict[str, str]:
+def _own_environment(run_spec: Any, scenario: Any) -> dict[str, str]:
+    """For a group in no schema: what the scenario says, or else the first metric that its run names."""
     try:
         metadata = scenario.get_metadata()
     except (NotImplementedError, AttributeError):
-        return {}
+        named = [name for spec in run_spec.metric_specs for name in spec.args.get("names", ())]
+        return {"main_name": named[0]} if named else {}
     return {"main_name": metadata.main_metric, "main_split": metadata.main_split}
