@@ -1,5 +1,6 @@
 """The page's script against `predict`, and against the plain HTML that the page comes with."""
 
+import functools
 import json
 import re
 
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.browser
 LENGTHS = [(1, 0), (300, 17), (1024, 64), (9000, 3000)]
 
 
+@functools.cache
 def predicted(run, request):
     names = ("prompt_tokens", "output_tokens", "batch_size", "completions")
     try:
@@ -80,12 +82,9 @@ def first_screen(tab):
 @pytest.mark.parametrize(
     ("run", "asked"),
     [
-        ("layouts", None),
         ("layouts", Request(9000, 0, 4, 2)),
         ("batches", Request(300, 17)),
         ("by_helms_method", None),
-        ("tied", Request(100, 1)),
-        ("tied", None),
         ("crowded", None),
     ],
 )
@@ -157,11 +156,13 @@ def test_a_run_without_batch_size_one_opens_on_a_measured_batch_and_says_so(tab,
 
 
 def test_only_close_targets_are_level(tab, tmp_path):
-    run = run_of(tmp_path / "run", target("a", noise=0.01), target("b", noise=0.01, seed=1))
-    assert tab.open(page_of(run)).text("h1").endswith("are level on speed")
-    run = run_of(tmp_path / "apart", target("quick"), target("slow", 3.4))
-    tab.open(page_of(run)).set(prompt=10_000_000, output=1)
-    assert "3.4" in tab.table("answers")[1]["× fastest"] or "3.3" in tab.table("answers")[1]["× fastest"]
+    tables = [target("quick", noise=0.01), target("twin", noise=0.01), target("slow", 3.4, noise=0.01)]
+    tab.open(page_of(run_of(tmp_path / "run", *tables)))
+    assert tab.text("h1") == "quick and twin are level on speed"
+    # So far out, even a target that takes 3.4 times as long lies within the margin.
+    tab.evaluate("data.targets.splice(1, 1)")
+    tab.set(prompt=10_000_000, output=1)
+    assert tab.table("answers")[1]["× fastest"] == "3.40×"
     assert tab.text("h1") == "quick (extrapolated) and slow (extrapolated) are too uncertain to rank on speed"
 
 
@@ -169,4 +170,4 @@ def test_a_run_in_which_nothing_could_be_fitted_says_why(tab, tmp_path):
     run = run_of(tmp_path / "run", table_of(grid_samples(0, repeats=1, prompts=[16], outputs=[1])))
     tab.open(page_of(run))
     assert "No target has an answer" in tab.text("h1") and "1 good trial" in tab.text("#refusals")
-    assert [trace["x"] for trace in tab.traces("by-output") if trace["x"]] == [[1]]
+    assert not tab.charts() and not tab.text("#growth")

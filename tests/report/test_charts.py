@@ -9,7 +9,8 @@ import pytest
 
 from helmeff_ray.store.trials import read_trials
 from tests.report.browsers import HEIGHT
-from tests.report.runs import HOSTILE, LONG_NAME
+from tests.report.runs import HOSTILE, LONG_NAME, page_of
+from tests.support.known import grid_samples, run_of, table_of
 
 pytestmark = pytest.mark.browser
 
@@ -98,9 +99,10 @@ def test_failures_have_one_count_and_stand_beside_each_level(tab, crowded):
     assert "helmeff +sweep=api" in tab.text("pre") and "--target api" in tab.text("main")
 
 
-@pytest.mark.parametrize("page", ["old-first", "new-first", "new-alone"])
-def test_a_baseline_report_leads_with_what_changed_and_what_was_lost(tab, upgrade, page):
-    tab.open(upgrade / f"{page}.html", width=390)
+def test_a_baseline_report_leads_with_what_changed_and_what_was_lost(tab, upgrade):
+    pages = [(upgrade / f"{name}.html").read_text() for name in ("old-first", "new-first", "new-alone")]
+    assert len({re.search(r'(?s)<section id="changes".*?</section>', page)[0] for page in pages}) == 1
+    tab.open(upgrade / "old-first.html", width=390)
     assert tab.text("h1") == "new against old: dead failed; gone missing; narrowed lost cells; slowed up to 30% slower"
     rows = tab.table("changes-table")
     assert [row["Verdict"].partition(":")[0] for row in rows[:5]] == ["failed", "missing", "lost", "slower", "slower"]
@@ -108,3 +110,12 @@ def test_a_baseline_report_leads_with_what_changed_and_what_was_lost(tab, upgrad
     assert tab.each("#changes-table tr", "one.getBoundingClientRect().bottom")[5] < HEIGHT
     assert tab.texts("#comparison .textpoint") == ["failed", "missing", "lost"]
     assert "baseline" not in tab.text("#headline") and "level" not in tab.text("#headline")
+
+
+def test_a_stalled_request_is_named_and_does_not_flatten_the_curves(tab, tmp_path):
+    samples = grid_samples(0, prompts=[512])
+    samples.runtime_s[0] = 100
+    tab.open(page_of(run_of(tmp_path / "run", table_of(samples, target="m", kind="denoised"))))
+    assert tab.text("#by-output .subtitle") == "512 prompt tokens. Off the top: 1 measured, up to 100 s."
+    assert tab.evaluate("document.querySelector('#by-output .plot').layout.yaxis.range[1]") < 4
+    assert "by-prompt" not in tab.charts()

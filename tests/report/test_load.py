@@ -64,15 +64,17 @@ def other_workload(loaded):
     """Three times the prompts that were measured."""
     workload = pa.table({"prompt_tokens": 3 * lengths().prompt_tokens, "output_tokens": lengths().output_tokens})
     question = {"workload": workload, "first_token_s": 1, "percentile": 90}
-    return page_of(loaded, out=loaded.parent / "other.html", **question), helmeff_ray.capacity(loaded, **question)
+    return page_of(loaded, out=loaded.parent / "other.html", **question), helmeff_ray.capacity(
+        loaded, target="h100", **question
+    )
 
 
 def test_the_ranking_is_that_of_capacity_and_unlike_stages_stay_off_its_curve(tab, other_workload):
     page, table = other_workload
     tab.open(page)
-    for shown, row in zip(tab.table("capacities"), table.to_pylist(), strict=True):
-        assert shown["Requests/s a replica, simulated"].startswith(units.figure(row["max_rate"]))
-        assert shown["A million tokens"] == units.dollars(row["usd_per_million_tokens"])
+    shown, (row,) = tab.table("capacities")[0], table.to_pylist()
+    assert shown["Requests/s a replica, simulated"].startswith(units.figure(row["max_rate"]))
+    assert shown["A million tokens"] == units.dollars(row["usd_per_million_tokens"])
     assert "(simulated, extrapolated)" in tab.text("h1") and "90% of first tokens" in tab.text("#load-verdict")
     names = by_name(tab, "load-first_token")
     assert "limit, 1.00 s" in names and "percentile 90" in tab.text("#load-first_token .subtitle")

@@ -1,6 +1,8 @@
 // The charts of one request, and of how its runtime grows.
 // Straight pieces enough for a curve to look smooth.
 const CURVE_STEPS = 40;
+// A provider's stalled request would flatten every curve, so the axis ends here.
+const MOST_TIMES_THE_FIT = 4;
 const KIND_COLOURS = { idealized: SKY, served: GREEN, denoised: ORANGE };
 
 function drawRanking(answers, request) {
@@ -37,7 +39,8 @@ function evenlyThrough(lengths, knots) {
 
 function curveTraces(target, requests, points, axis) {
   const curve = requests.map((request) => ({ request, x: request[axis], ...answerOrNull(target, request) })).filter(({ runtime }) => runtime);
-  if (!curve.length && !points.length) return [];
+  // One length shows no growth.
+  if (requests.length === 1 || curve.length + points.length < 2) return [];
   const isBeyond = curve.length && curve.every(({ extrapolated }) => extrapolated);
   const owner = { name: target.name + (isBeyond ? " (extrapolated)" : ""), style: target.style };
   const line = series(owner, {
@@ -60,8 +63,13 @@ function leftOut(shown) {
 
 function drawCurves(id, targets, tracesOf, title, held) {
   const drawn = targets.map((target) => ({ target, traces: tracesOf(target) })).filter(({ traces }) => traces.length);
-  const subtitle = [held, ...leftOut(drawn.map(({ target }) => target))].join(" ");
-  draw(id, drawn.flatMap(({ traces }) => traces), { x: { title, rangemode: "tozero" }, y: RUNTIME, subtitle });
+  const traces = drawn.flatMap((one) => one.traces);
+  const secondsOf = (mode) => traces.filter((trace) => trace.mode === mode).flatMap(({ y }) => y);
+  const top = MOST_TIMES_THE_FIT * Math.max(0, ...secondsOf("lines"));
+  const above = top ? secondsOf("markers").filter((seconds) => seconds > top) : [];
+  const notes = [held, ...leftOut(drawn.map(({ target }) => target))];
+  if (above.length) notes.push(`Off the top: ${fixed(above.length)} measured, up to ${duration(Math.max(...above))}.`);
+  draw(id, traces, { x: { title, rangemode: "tozero" }, y: above.length ? { ...RUNTIME, range: [0, top] } : RUNTIME, subtitle: notes.join(" ") });
 }
 
 function drawByOutput(targets, prompt, axes) {

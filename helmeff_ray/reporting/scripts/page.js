@@ -74,7 +74,7 @@ function startCalculator() {
 
   byId("calculator").addEventListener("input", showRequest);
   byId("calculator").addEventListener("submit", (event) => event.preventDefault());
-  byId("growth").hidden = !data.targets.some(({ points, helm }) => points.runtime.length || helm);
+  byId("growth").hidden = !data.targets.some(({ points, helm }) => points.runtime.length > 1 || helm);
   byId("providers").hidden = !data.targets.some(({ kind, surfaces, helm }) => kind === "denoised" && (surfaces.length || helm));
   drawSpread();
   drawOverTime();

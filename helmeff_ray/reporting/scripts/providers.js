@@ -1,5 +1,9 @@
 // The charts of shared services, and of bursts. They show every target that has such figures.
-const OVER_DENOISED = { title: "Observed ÷ denoised runtime", ticksuffix: "×" };
+function ratioAxis(ratios) {
+  const MOST_ON_A_LINEAR_AXIS = 10;
+  const most = ratios.reduce((largest, ratio) => Math.max(largest, ratio), 1);
+  return { title: "Observed ÷ denoised runtime", ticksuffix: "×", ...(most > MOST_ON_A_LINEAR_AXIS ? logScale([1, most]) : {}) };
+}
 
 function drawThreeRuntimes(answers, request) {
   const shared = answers.filter(({ target }) => target.kind === "denoised");
@@ -23,7 +27,7 @@ function drawSpread() {
     type: "box", orientation: "h", y0: row, x: fittedPoints(target).map(({ runtime, fit }) => runtime / fit),
     marker: { color: styleOf(target.style).color, size: 3 }, xhoverformat: ".2f", hoverinfo: "x",
   }));
-  draw("spread", boxes, { x: OVER_DENOISED, ...rowsOf(shared.map(({ name }) => name), 40) });
+  draw("spread", boxes, { x: ratioAxis(boxes.flatMap(({ x }) => x)), ...rowsOf(shared.map(({ name }) => name), 40) });
 }
 
 function drawOverTime() {
@@ -34,7 +38,7 @@ function drawOverTime() {
       ...hover(points.map((point) => `${target.name}, ${requestText(point)}: ${duration(point.runtime)}`)),
     });
   });
-  draw("over-time", traces, { x: { title: "Time", type: "date" }, y: OVER_DENOISED });
+  draw("over-time", traces, { x: { title: "Time", type: "date" }, y: ratioAxis(traces.flatMap(({ y }) => y)) });
 }
 
 // A level at which requests failed is hollow and says so, even if none succeeded.
