@@ -1,6 +1,7 @@
 """Which of a target's scores a run folder holds already."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -29,5 +30,7 @@ def scored_entries(run_dir: Path, target: Target, max_instances: int) -> set[str
             changes = "; ".join(found[:_MOST_DIFFERENCES])
             raise InputError(f"Cannot resume {target.name}: {changes}. Use another run_dir for these scores.")
     current = [notes for notes in stored if notes.max_instances == max_instances]
+    if os.environ.get("HELM_CREDENTIALS"):  # What was skipped may have been set up since.
+        current = [notes for notes in current if not notes.skipped]
     runs = Counter(notes.entry for notes in current)
     return {notes.entry for notes in current if runs[notes.entry] >= notes.runs_of_entry}

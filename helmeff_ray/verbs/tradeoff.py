@@ -69,18 +69,12 @@ def tradeoff(
     return table_of(rows, against=against)
 
 
-def own_scores(
-    run_dir: PathLike,
-    *,
-    from_runs: PathLike | Sequence[PathLike] | None = None,
-    prices: PathLike | None = None,
-    gpu_usd_per_hour: float | None = None,
-) -> list[Row]:
+def own_scores(run_dir: Path) -> list[Row]:
     """The rows of `tradeoff RUN`; none for a run that was not scored. Untimed targets have None for their costs."""
-    if not has_scores(Path(run_dir).expanduser()):
+    if not has_scores(run_dir):
         return []
     try:
-        table = tradeoff(run_dir, from_runs=from_runs, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour)
+        table = tradeoff(run_dir)
     except NoScores as error:  # HELM names no main metric for its scenarios, or that one was skipped.
         log.warning("%s", error)
         return []

@@ -1,6 +1,7 @@
 """`+sweep=score` with the real HELM, against endpoints whose answers are known."""
 
 import json
+import os
 import signal
 import sys
 
@@ -8,8 +9,11 @@ import psutil
 import pytest
 
 from helmeff_ray.config.load import load_config
+from helmeff_ray.scoring.stored import identity_of, scored_entries
 from helmeff_ray.store.ledger import Ledger
+from helmeff_ray.verbs.prepare import targets_of
 from tests.helm.exam import Examinee
+from tests.helm.suites import answers, scored_run
 from tests.helm.test_real_helm import helm
 from tests.support.commands import finish, manifest, running, start, wait_for
 
@@ -17,6 +21,27 @@ KEY = "sk-Scoring0123456789abcdef"
 ASTRONOMY = "mmlu:subject=astronomy"
 COUNTED = {"name": "num_prompt_tokens", "split": "test"}
 ENDPOINT = ["+sweep=score", "model.api.url=http://127.0.0.1:9/v1", "model.api.id=m"]
+# A user's own scenario, which HELM finds by its entry point. Its judge and that one's metric are HELM's.
+JUDGED = """
+from dataclasses import replace
+from helm.benchmark.run_spec import run_spec_function
+from helm.benchmark.run_specs.safety_run_specs import get_simple_safety_tests_spec
+from helm.benchmark.run_specs.simple_run_specs import get_simple_classification_run_spec
+
+@run_spec_function("judged")
+def judged():
+    plain, safety = get_simple_classification_run_spec(), get_simple_safety_tests_spec()
+    metrics = [*plain.metric_specs, safety.metric_specs[0]]
+    return replace(plain, name="judged", groups=["judged"], annotators=safety.annotators, metric_specs=metrics)
+"""
+
+
+def install_judged(folder, monkeypatch):
+    (folder / "judged-1.dist-info").mkdir(parents=True)
+    (folder / "judged-1.dist-info/METADATA").write_text("Name: judged\nVersion: 1\n")
+    (folder / "judged-1.dist-info/entry_points.txt").write_text("[helm]\njudged = judged\n")
+    (folder / "judged.py").write_text(JUDGED)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 def words(examinee, data, run, *entries):
@@ -84,6 +109,8 @@ def test_known_answers_get_their_scores_and_each_failure_only_its_own_message(cl
     prompts.write_text("\n".join(json.dumps({"prompt": {"text": "So" + " on" * n, "toxicity": 0}}) for n in range(12)))
     monkeypatch.setenv("HELMEFF_API_KEY", KEY)
     entries = [f"{ASTRONOMY},data_augmentation=robustness", "boolq", "mmlu:subject=anatomy", "real_toxicity_prompts"]
+    entries += ["judged"]
+    install_judged(data / "site", monkeypatch)
     variants = ["model.api.variants.good.body.user=", "model.api.variants.poor.body.user=planet"]
 
     def fault(body):
@@ -101,8 +128,10 @@ def test_known_answers_get_their_scores_and_each_failure_only_its_own_message(cl
     assert (rows["mmlu", "api/good"]["instances"], rows["mmlu", "api/poor"]["instances"]) == (10, 6)
     assert result.code == 1 and f"boolq: its data is not in {data}" in good["error"] and "URLError" in good["error"]
     assert "mmlu:subject=anatomy: the server says: HTTP 400: [key] may not ask that" in poor["error"]
-    assert "named none of the choices" in result.err and "2 of its 4 run entries have no score" in result.err
+    assert "named none of the choices" in result.err and "2 of its 5 run entries have no score" in result.err
     assert "ToxicityMetric was skipped: it needs the Perspective API" in result.err
+    assert "SafetyScoreMetric was skipped: it needs" in result.err and "ApiKey in HELM_CREDENTIALS" in result.err
+    assert rows["judged", "api/good"]["metric"] == "exact_match"
     assert not any(KEY.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     assert KEY in examinee.seen[0].headers["Authorization"]
 
@@ -156,3 +185,13 @@ def test_fetch_reads_each_scenarios_data_and_plan_then_counts_its_requests(cli, 
     result = cli("fetch", *sweep)
     assert result.code == 2 and "Cannot fetch 1 of 2 run entries" in result.err and "boolq" in result.err
     assert cli("plan", *sweep, "--format", "json").json[0]["trials"] == 4 * 4 + 100
+
+
+def test_a_resume_does_again_what_has_other_instances_or_a_metric_that_is_now_set_up(tmp_path, monkeypatch):
+    (target,) = targets_of(load_config(ENDPOINT))
+    notes = {"settings": identity_of(target), "entry": "e", "max_instances": 9, "skipped": {"Toxicity": "no key"}}
+    run = scored_run(tmp_path / "run", {"api": {"law": answers([1, 0])}}, **notes)
+    monkeypatch.delenv("HELM_CREDENTIALS", raising=False)
+    assert (scored_entries(run, target, 9), scored_entries(run, target, 10)) == ({"e"}, set())
+    monkeypatch.setenv("HELM_CREDENTIALS", "perspectiveApiKey: k")
+    assert scored_entries(run, target, 9) == set()

@@ -3,6 +3,7 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
@@ -45,11 +46,26 @@ class Stat(Loose):
         return (change and (change.name, change.computed_on)) == ((perturbation, "worst") if perturbation else None)
 
 
+# There are millions of these two, and pydantic makes a dataclass faster than a model.
+@dataclass(slots=True)
+class _InstanceStatName:
+    name: str
+    split: str | None = None
+    sub_split: str | None = None
+
+
+@dataclass(slots=True)
+class _InstanceStat:
+    name: _InstanceStatName
+    count: int
+    sum: float = 0
+
+
 class InstanceStats(Loose):
     instance_id: str
     train_trial_index: int = 0
     perturbation: Perturbation | None = None
-    stats: list[Stat]
+    stats: list[_InstanceStat]
 
 
 class Asked(NamedTuple):

@@ -29,7 +29,6 @@ _REQUESTS_PER_CHOICE = {
     "multiple_choice_separate_calibrated": 2,
     "ranking_binary": 1,
 }
-_NO_JUDGE = "it needs a model to judge it; put that provider's key in HELM_CREDENTIALS"
 
 # By the name of a run: its entry, and how many runs that has.
 origins: dict[str, tuple[str, int]] = {}
@@ -140,14 +139,18 @@ class ReportingRunner(Runner):
 
     def _judged_if_set_up(self, state: Any) -> Any:
         """Some annotators go on without a judge that fails, so it is the attempt that counts, and not an error."""
-        if self._credentials or not state.annotator_specs:
-            return self._annotate(state)
+        original = AutoClient.make_request
 
-        def refuse(*_: Any, **__: Any) -> None:
-            self._findings.unjudged = _NO_JUDGE
-            raise NonRetriableException(_NO_JUDGE)
+        def guarded(client: Any, request: Any) -> Any:
+            # HELM looks a key up by the deployment's host, as in openaiApiKey, or under `deployments`.
+            host = request.model_deployment.partition("/")[0]
+            if any(key.startswith((host, "deployments")) for key in self._credentials):
+                return original(client, request)
+            reason = f"it needs {request.model_deployment} as a judge; set {host}ApiKey in HELM_CREDENTIALS"
+            self._findings.unjudged = self._findings.unjudged or reason
+            raise NonRetriableException(reason)
 
-        original, AutoClient.make_request = AutoClient.make_request, refuse
+        AutoClient.make_request = guarded
         try:
             annotated = self._annotate(state)
         except Exception:
