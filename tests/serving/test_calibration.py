@@ -169,3 +169,4 @@ def test_the_targets_on_measured_servers(reference):
     assert benchmark.h200_error(step_times=False)[0] <= 0.12
     for folder in (reference / "load/llmservingsim").iterdir():
         assert abs(benchmark.throughput_error(folder)) <= 0.05
+        assert abs(benchmark.throughput_error(folder, states_limits=False)) <= 0.05

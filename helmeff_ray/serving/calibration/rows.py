@@ -52,6 +52,9 @@ class StageRows(Evidence):
         self.figures = figures_of(measured, self.scored)
         self.streamed = self.scored & (measured.first_token_s > 0)
         self.decoded = self.streamed & (measured.token_s > 0)
+        # Those that were cut off before their first token had waited at least so long.
+        self.kept_waiting = ~measured.ok & np.isnan(measured.first_token_s) & (measured.runtime_s > 0)
+        self.kept_waiting &= self.streamed.any()
         others_ended_at = np.r_[-np.inf, np.fmax.accumulate(measured.arrival_s + measured.runtime_s)[:-1]]
         self.alone = self.streamed & (others_ended_at <= measured.arrival_s + _HANDOVER_S)
         chunks = rows["token_times_s"].to_pylist()
@@ -93,6 +96,11 @@ class StageRows(Evidence):
             Misses.between(next(spans), next(spans), _WINDOWS_WEIGHT),
             Misses.between(predicted_s, np.array([window.seconds for window in self.windows]), _WINDOWS_WEIGHT),
         ]
+        if (waiting := self.kept_waiting).any():
+            errors, weights = Misses.between(
+                typical.first_token_s[waiting], measured.runtime_s[waiting], _REQUESTS_WEIGHT
+            )
+            parts.append(Misses(np.minimum(errors, 0), weights))
         if not self.is_burst and self.scored.sum() >= _LEAST_FOR_PERCENTILES:
             simulated = self.simulated_figures(server, served)
             pairs = np.array([(simulated.get(name, 0), self.figures[name]) for name in JUDGED if name in self.figures])
