@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from helmeff_ray.verbs.report import report
     from helmeff_ray.verbs.run import run
     from helmeff_ray.verbs.simulate import simulate
+    from helmeff_ray.verbs.stages import stages
     from helmeff_ray.verbs.status import status
     from helmeff_ray.verbs.submit import submit
     from helmeff_ray.verbs.tradeoff import tradeoff
@@ -53,6 +54,7 @@ __all__ = [
     "report",
     "run",
     "simulate",
+    "stages",
     "status",
     "submit",
     "tradeoff",

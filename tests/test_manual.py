@@ -65,7 +65,7 @@ def test_every_key_and_column_is_documented_and_every_link_leads_somewhere():
     ]
     for page in PAGES:
         for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), link
+            assert link.startswith("https://") or (page.parent / link).exists(), link
 
 
 def test_format_version_1_opens_whole(beside_the_example):
@@ -82,6 +82,7 @@ def test_format_version_1_opens_whole(beside_the_example):
 NEEDS = {
     ("sweep", "api"): ["model.api.provider=vllm", "model.api.id=m"],
     ("sweep", "load"): ["model=llama3_2_1b", "load.rate=1"],
+    ("sweep", "score"): ["model=distilgpt2"],
     ("sweep", "serving"): ["model=llama3_2_1b"],
     ("sweep", "replay"): ["model.replay.source=results/example"],
     ("grid", "recorded"): ["+sweep=replay", "model.replay.source=results/example"],
@@ -90,6 +91,7 @@ NEEDS = {
 
 @pytest.mark.parametrize("group", config_groups())
 @pytest.mark.cluster
+@pytest.mark.helm
 def test_every_shipped_config_goes_through_the_command_line(cli, beside_the_example, group, monkeypatch):
     tiny = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 9}
     monkeypatch.setattr("helmeff_ray.assets.hub.model_config", lambda _: tiny)

@@ -9,12 +9,10 @@ import pyarrow as pa
 
 from helmeff_ray.cli.output import metadata, print_table
 from helmeff_ray.cli.parser import HYDRA_FLAGS
-from helmeff_ray.cli.views import VIEWS as OTHER_VIEWS
-from helmeff_ray.cli.views.stages import stages
+from helmeff_ray.cli.views import VIEWS
 from helmeff_ray.cli.views.sweeps import closing
 
 log = logging.getLogger(__name__)
-VIEWS = OTHER_VIEWS | {"stages": stages}
 
 
 def execute(verb: str, options: dict[str, Any]) -> int:

@@ -146,7 +146,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     hardware.add_argument("--arch", metavar="CONFIG", help=ARCH)
     hardware.add_argument("--idealized", metavar="RUN", help="a run on dedicated hardware to compare with")
 
-    tradeoff.add_flags(verb("tradeoff", "a HELM suite's scores against runtime, dollars or energy"))
+    tradeoff.add_flags(verb("tradeoff", "HELM's scores against runtime, dollars or energy"))
     export = verb("export", "write a run for HELM, or for a spreadsheet", run=True)
     export.add_argument("--to", required=True, choices=("helm", "csv"))
     export.add_argument("--out", required=True, metavar="DIR")

@@ -11,10 +11,14 @@ OBJECT_STORE_BYTES = 128 * 2**20
 
 # Ray would also give its workers a niceness of 15, and any other process on the node would then delay a timing.
 _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_worker_niceness": "0"}
-LOOPBACK_ONLY = _ALWAYS | {
-    # Despite its name, this is what keeps Ray's listeners on loopback and stops it probing a public address.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-} | ENGINES_ON_LOOPBACK
+LOOPBACK_ONLY = (
+    _ALWAYS
+    | {
+        # Despite its name, this is what keeps Ray's listeners on loopback and stops it probing a public address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    | ENGINES_ON_LOOPBACK
+)
 SEVERAL_NODES = _ALWAYS | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
 
 

@@ -1,6 +1,7 @@
 """Compose a sweep with Hydra, apply the user's words and validate the result."""
 
 import contextlib
+import logging
 import re
 import tempfile
 import warnings
@@ -26,6 +27,8 @@ from helmeff_ray.config.words import Words, is_text_key, parse_value, split_word
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.resources import config_groups, shipped
 
+log = logging.getLogger(__name__)
+
 _NUMBERS = re.compile(r"true|false|\[?-?\d[\d_.,e -]*\]?", re.IGNORECASE)
 
 
@@ -44,7 +47,17 @@ def load_config(words: Iterable[str], config_dir: str | Path | None = None) -> C
                 message = "Broken YAML: " + " ".join(message.split())
             raise InputError(message.replace(staging, str(config_dir)).strip()) from error
     refuse_secrets(tree)
-    return validate(tree)
+    config = validate(tree)
+    _warn_of_unused(config, [*split.choices, *split.values])
+    return config
+
+
+def _warn_of_unused(config: Config, given: list[str]) -> None:
+    unused = {"sampling", "prompts"} if config.needs_servers else set()
+    if not config.takes_grid:
+        unused.add("grid")
+    if keys := [key for key in given if key.partition(".")[0] in unused]:
+        log.warning("This sweep makes no use of %s.", ", ".join(keys))
 
 
 def _with_numbers_read(written: Any, resolved: Any, key: str) -> Any:

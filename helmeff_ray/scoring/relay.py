@@ -11,6 +11,7 @@ from helmeff_ray.backends.api.complaints import Complaint, retry_after_s
 from helmeff_ray.backends.api.dialect import Json, Request
 from helmeff_ray.backends.api.keys import without_secrets
 from helmeff_ray.backends.api.reading import read_exchange
+from helmeff_ray.backends.api.worker import headers_of, url_of
 from helmeff_ray.config.fields import merged
 from helmeff_ray.runner.patience import GiveUp
 from helmeff_ray.runner.service_job import Access, key_advice
@@ -60,6 +61,7 @@ class Relay:
         self._model, self._endpoint, self._spec = target.id or "", target.endpoint, target.spec
         proxy = None if access.placement else proxy_for(self._endpoint.url)
         self._secrets = [access.key, unquote(urlsplit(proxy or "").password or "")]
+        self._headers = headers_of(self._spec, self._endpoint, access.key)
         self._client = Client(self._endpoint.timeout_s, proxy)
         self._own_body = {name: value for name, value in self._endpoint.body.items() if name not in _FORCING_FIELDS}
         self._least_cap, self._cap_field = self._endpoint.min_output_tokens, self._endpoint.output_cap_field
@@ -118,7 +120,8 @@ class Relay:
             request = Request(self._model, question.prompt, cap(), question.completions, stream=False)
             fields = self._fields(question)
             body = json.dumps(self._body(request, fields)).encode()
-            exchange = await self._client.post(self._url(request), self._headers(), body, _MOST_REPLY_BYTES)
+            url = url_of(self._spec, self._endpoint, request)
+            exchange = await self._client.post(url, self._headers, body, _MOST_REPLY_BYTES)
             measured, complaint = read_exchange(exchange, request, self._spec.dialect)
             usd, answered = self._cost(exchange, measured, request), measured.status in _ANSWERED
         finally:
@@ -136,17 +139,6 @@ class Relay:
         return merged(
             merged(body, {"generationConfig": fields} if "generationConfig" in body else fields), self._own_body
         )
-
-    def _url(self, request: Request) -> str:
-        base = urlsplit(self._endpoint.url)
-        return base._replace(path=f"{base.path or '/v1'}/{self._spec.dialect.route(request)}").geturl()
-
-    def _headers(self) -> dict[str, str]:
-        key, own_header = self._access.key, self._endpoint.key_header
-        headers = self._spec.dialect.headers(None if own_header else key) | self._endpoint.headers
-        if own_header is None and self._endpoint.host != self._spec.own_host:
-            own_header = self._spec.key_header_elsewhere
-        return headers | ({own_header: key} if own_header and key else {})
 
     def _cost(self, exchange: Exchange, measured: Measurement, request: Request) -> float | None:
         if measured.prompt_tokens:

@@ -5,6 +5,7 @@ import pyarrow as pa
 from helmeff_ray.cluster.slurm.commands import JobState, job_state
 from helmeff_ray.cluster.slurm.script import LOG_NAME
 from helmeff_ray.errors import InputError
+from helmeff_ray.interop.helm.own_suite import SCORED
 from helmeff_ray.store.completeness import COUNTED_COLUMNS, count_by_target, loss_warning, trials_left
 from helmeff_ray.store.files import read_json
 from helmeff_ray.store.manifest import Manifest, read_manifest
@@ -45,6 +46,7 @@ def status(run_dir: PathLike) -> pa.Table:
             "nodes": ",".join(dict.fromkeys(node for load in record.loads for node in load.nodes)),
             "error": record.error,
             "stages": len(record.stages),
+            "scored_entries": list(record.scores.values()).count(SCORED),
         }
         if name in left:
             row |= {"state": "damaged", "trials_done": left[name], "error": loss_warning(manifest, name, left[name])}

@@ -68,6 +68,11 @@ def test_what_cannot_be_played_is_refused_before_any_request(cli, tmp_path, word
     assert result.code == 2 and cause in result.err and not (tmp_path / "run").exists()
 
 
+def test_keys_that_a_probe_has_no_use_for_are_named(cli):
+    result = cli("plan", "+sweep=serving", *at("http://127.0.0.1:9/v1"), "grid.prompt_tokens=9", "sampling=adaptive")
+    assert result.code == 0 and "no use of sampling, grid.prompt_tokens" in result.err
+
+
 def test_plan_shows_the_most_that_it_can_cost(cli):
     words = ["plan", *SMALL, *at("http://127.0.0.1:9/v1"), *PRICE, "--format", "json"]
     (row,) = cli(*words, "load.rate=100", "budget.usd=1000").json

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import helmeff_ray
 from helmeff_ray.backends.api.client import Chunk, Exchange
 from helmeff_ray.backends.api.dialect import Request
 from helmeff_ray.backends.api.reading import read_exchange
@@ -13,6 +14,7 @@ from helmeff_ray.backends.load.reading import read_ends
 from helmeff_ray.registry import dialects
 from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
 from helmeff_ray.sweep.traffic import Traffic
+from tests.support.commands import ROOT
 from tests.support.replies import Said, reply
 
 
@@ -82,3 +84,8 @@ def test_prompts_share_their_prefix_and_nothing_more():
     one, other = (WordPool(7, 100, asks_for_length=False).prompt(100, 0.5).split() for _ in range(2))
     assert len(one) == len(other) == 100 and one[:50] == other[:50] and one[50:58] != other[50:58]
     assert [len(WordPool(7, 9, asks_for_length=True).prompt(count, 0.9).split()) for count in (1, 2, 9)] == [1, 2, 9]
+
+
+def test_a_real_gpus_batch_that_keeps_growing_is_overload_and_a_late_burst_is_not():
+    rows = helmeff_ray.stages(ROOT / "results/h200").to_pylist()
+    assert [row["stage"] for row in rows if row["overloaded"]] == ["poisson-24"]

@@ -19,9 +19,11 @@ ANSWERS = json.loads((folders.STORED / "answers.json").read_text())
 def test_nothing_that_was_released_has_gone():
     released = Path(__file__).with_name("interface.txt").read_text().splitlines()
     today = set(interface())
-    assert [line for line in released if line not in today] == []
+    # What was required may become optional.
+    optional = {line.partition(", default")[0] for line in today}
+    assert [line for line in released if line not in today and line.removesuffix(", required") not in optional] == []
     newly_required = {line for line in today - set(released) if line.endswith(", required")}
-    new_verbs = ("doctor", "simulate", "capacity")
+    new_verbs = ("doctor", "simulate", "capacity", "stages")
     assert [line for line in newly_required if not any(verb in line for verb in new_verbs)] == []
 
 

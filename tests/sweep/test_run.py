@@ -83,7 +83,7 @@ def test_failures_are_reported_while_the_rest_goes_on_one_at_a_time(cli, tmp_pat
     assert result.code == 1
     assert "corrupt failed: could not load: OSError: these weights are corrupt" in result.out
     assert "skipped 3 cells (out of memory)" in result.err
-    assert "skipped 4 cells (past the context of 70 tokens): p64-o12, p256-o1" in result.err
+    assert "4 cells (past the context of 70 tokens; model.short.context_tokens sets it): p64-o12, p256-o1" in result.err
     assert_each_trial_once(run, 30 + 25)
     failed = [row for row in rows(run) if row["status"] != "ok"]
     assert {(row["status"], row["runtime_s"], row["output_tokens"]) for row in failed} == {

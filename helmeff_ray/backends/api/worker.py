@@ -29,7 +29,14 @@ _CHANCE_TOKENS = 2
 _BYTES_PER_REPLY, _BYTES_PER_OUTPUT_TOKEN, _BYTES_PER_PROMPT_TOKEN = 2**20, 4096, 64
 
 
-def _headers(spec: DialectSpec, endpoint: Endpoint, key: str | None) -> dict[str, str]:
+def url_of(spec: DialectSpec, endpoint: Endpoint, request: Request) -> str:
+    base = urlsplit(endpoint.url)
+    route, _, query = spec.dialect.route(request).partition("?")
+    path = base.path or "/v1"
+    return base._replace(path=f"{path}/{route}", query="&".join(filter(None, [base.query, query]))).geturl()
+
+
+def headers_of(spec: DialectSpec, endpoint: Endpoint, key: str | None) -> dict[str, str]:
     own_header = endpoint.key_header
     headers = spec.dialect.headers(None if own_header else key) | endpoint.headers
     if own_header is None and endpoint.host != spec.own_host:
@@ -43,20 +50,15 @@ class ApiWorker:
     def __init__(self, target: Target, text: PromptText, key: str | None, times_from_first_byte: bool = True) -> None:
         assert target.endpoint is not None and isinstance(target.spec, DialectSpec)
         self._model, self.endpoint, self.dialect = target.id or "", target.endpoint, target.spec.dialect
+        self._spec = target.spec
         name, proxy = tokenizer_id(target), proxy_for(self.endpoint.url)
         self.prompts = TextPrompts(load_tokenizer(name) if name else None, text.prose)
         self._secrets = [key, unquote(urlsplit(proxy or "").password or "")]
-        self._headers = _headers(target.spec, self.endpoint, key)
+        self._headers = headers_of(target.spec, self.endpoint, key)
         self.forces_length = self.endpoint.force_length is not False
         self._cap_field = self.endpoint.output_cap_field
         self._asks_for_usage = True
         self._client = Client(self.endpoint.timeout_s, proxy, times_from_first_byte)
-
-    def _url(self, request: Request) -> str:
-        base = urlsplit(self.endpoint.url)
-        route, _, query = self.dialect.route(request).partition("?")
-        path = base.path or "/v1"
-        return base._replace(path=f"{path}/{route}", query="&".join(filter(None, [base.query, query]))).geturl()
 
     def _body(self, request: Request) -> Json:
         body = self.dialect.body(request)
@@ -74,7 +76,10 @@ class ApiWorker:
         most_bytes = _BYTES_PER_REPLY + _BYTES_PER_PROMPT_TOKEN * cell.prompt_tokens
         most_bytes += _BYTES_PER_OUTPUT_TOKEN * cell.output_tokens * cell.completions
         return self._client.post(
-            self._url(request), self._headers, json.dumps(self._body(request)).encode(), most_bytes
+            url_of(self._spec, self.endpoint, request),
+            self._headers,
+            json.dumps(self._body(request)).encode(),
+            most_bytes,
         )
 
     def safe_words(self, error: str) -> str:

@@ -1,6 +1,6 @@
 """Each verb's table, as a person reads it."""
 
-from helmeff_ray.cli.views import answers, comparisons, doctor, importing, serving, sweeps, tradeoff
+from helmeff_ray.cli.views import answers, comparisons, doctor, importing, serving, stages, sweeps, tradeoff
 
 VIEWS = {
     "run": sweeps.run,
@@ -20,6 +20,7 @@ VIEWS = {
     "hardware": answers.hardware,
     "tradeoff": tradeoff.tradeoff,
     "probe": serving.probe,
+    "stages": stages.stages,
     "simulate": serving.simulate,
     "capacity": serving.capacity,
 }

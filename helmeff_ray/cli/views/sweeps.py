@@ -218,8 +218,9 @@ def status(table: pa.Table) -> View:
             "target": row["target"],
             "state": row["state"],
             "trials": f"{row['trials_done']}/{row['trials_planned']}"
-            * bool(row["trials_planned"] or not row["stages"]),
+            * bool(row["trials_planned"] or not (row["stages"] or row["scored_entries"])),
             "stages": str(row["stages"] or ""),
+            "entries scored": str(row["scored_entries"] or ""),
             "failed attempts": str(row["failed_attempts"] or ""),
             "nodes": row["nodes"],
         }
