@@ -114,8 +114,6 @@ class _Composer:
         detach_clones(tree.get("model"))
         if isinstance(tree.get("model"), DictConfig):
             fill_clones(tree.model, self._catalog_entry)
-            if len(tree.model) > 1 and tree.model.get("api") == {"url": None}:  # A sweep's own, which nobody filled in.
-                del tree.model["api"]
         for key in words.removals:
             parent, _, leaf = key.rpartition(".")
             node = OmegaConf.select(tree, parent)
@@ -123,6 +121,8 @@ class _Composer:
                 raise InputError(f"~{key}: this sweep does not set {key}.")
             del node[leaf]
         if isinstance(tree.get("model"), DictConfig):
+            if len(tree.model) > 1 and tree.model.get("api") == {"url": None}:  # A sweep's own, which nobody filled in.
+                del tree.model["api"]
             for name in list(tree.model):
                 tree.model[name] = with_provider(tree.model[name], lambda preset: self._file("provider", preset))
         written = OmegaConf.to_container(tree)

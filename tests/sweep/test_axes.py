@@ -179,3 +179,10 @@ def test_a_clone_of_nothing_and_a_limit_say_what_to_do(cli):
 
 def test_a_retired_endpoint_is_skipped(cli):
     assert "retired it on 2020-01-01" in cli("plan", "model=endpoints", "model.gpt_6_luna.retired=2020-01-01").err
+
+
+@pytest.mark.parametrize("removal", [[], ["~model.api"]])
+def test_a_sweeps_empty_entry_gives_way_to_another(removal):
+    assert list(load_config(["+sweep=api", *removal, "model.a.url=http://localhost:1/v1", "model.a.id=m"]).model) == [
+        "a"
+    ]
