@@ -53,7 +53,9 @@ def accuracy():
 def memory():
     for count in (10_000, 100_000):
         with light_server() as (url, _), tempfile.TemporaryDirectory() as folder:
-            driver = start(*words(url, folder, "load.rate=1000", f"load.seconds={count / 1000}", "load.clients=1"))
+            # Short replies, so that one client keeps up and no backlog is counted.
+            stage = ["load.rate=1000", f"load.seconds={count / 1000}", "load.clients=1", "grid.output_tokens=2"]
+            driver = start(*words(url, folder, *stage))
             watched, peaks = psutil.Process(driver.pid), {"driver": 0, "client": 0}
             while driver.poll() is None and not list(Path(folder).glob("load/*")):
                 for process in running([watched, *watched.children()]):

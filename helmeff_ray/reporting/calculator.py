@@ -26,7 +26,7 @@ DOUBTS = {
     "output": surface.OUTPUT_DOUBT,
     "deviations_in_bound": surface.DEVIATIONS_IN_BOUND,
     "batch": batches.BATCH_DOUBT,
-    "completion": cost_model._COMPLETION_DOUBT,
+    "completion": cost_model.COMPLETION_DOUBT,
 }
 _KINDS = {
     "idealized": "idealized runtimes are of the model alone on dedicated hardware",

@@ -19,7 +19,7 @@ from helmeff_ray.sweep.gpus import Gpu, datasheet
 
 # The 95% margin, as a share of the runtime, of taking a completion for a sequence of the batch. A judgement: some
 # engines share the prefill between completions.
-_COMPLETION_DOUBT = 0.1
+COMPLETION_DOUBT = 0.1
 
 
 class CostModel(BaseModel):
@@ -115,7 +115,7 @@ class CostModel(BaseModel):
         by_sequences = {one.batch_size * one.completions: one for one in self.surfaces}
         if len(by_sequences) > 1:
             guess = _along(by_sequences, batch_size * completions, prompt, output)
-            margin = guess.margin_s + _COMPLETION_DOUBT * guess.runtime_s
+            margin = guess.margin_s + COMPLETION_DOUBT * guess.runtime_s
             everywhere = np.ones(len(prompt), bool)
             return Prediction(guess.runtime_s, margin, extrapolated=everywhere, interpolated=~everywhere)
         only = self.surfaces[0]
