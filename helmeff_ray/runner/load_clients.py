@@ -5,7 +5,7 @@ import contextlib
 import math
 import secrets
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -38,13 +38,10 @@ class OutOfBudget(Exception):
 
 @dataclass
 class Played:
-    tables: list[pa.Table] = field(default_factory=list)
+    # In the order of arrival.
+    rows: pa.Table
     # Whether the budget held it to fewer requests than were asked for.
-    cut_short: bool = False
-
-    @property
-    def rows(self) -> pa.Table:
-        return pa.concat_tables(self.tables)
+    cut_short: bool
 
 
 class Clients:
@@ -152,8 +149,8 @@ class Clients:
         self._allowance.charge(tally.begun - reserved[0], tally.usd - reserved[1])
         if stage.concurrency:
             is_spent = any(begun >= share.most_requests for begun, share in zip(tally.each_begun, shares, strict=True))
-            return Played(tally.tables, cut_short=is_spent or tally.usd > usd_allowed)
-        return Played(tally.tables, cut_short=tally.begun < len(stage.traffic))
+            return Played(tally.take_rows(), cut_short=is_spent or tally.usd > usd_allowed)
+        return Played(tally.take_rows(), cut_short=tally.begun < len(stage.traffic))
 
 
 def _lengths(traffic: Traffic) -> tuple[np.ndarray, np.ndarray]:
@@ -183,6 +180,15 @@ class _Tally:
     @property
     def begun(self) -> int:
         return sum(self.each_begun)
+
+    def take_rows(self) -> pa.Table:
+        """Sorted a column at a time, so that a long stage is never in memory twice."""
+        rows, self.tables = pa.concat_tables(self.tables), []
+        order = pc.sort_indices(rows["arrival_s"])
+        for index, column in enumerate(rows.schema):
+            rows = rows.set_column(index, column, rows[index].take(order))
+        pa.default_memory_pool().release_unused()
+        return rows
 
     async def collect(self, timeout_s: float, stop: bool) -> int:
         """Returns how many requests have ended so far."""

@@ -180,7 +180,7 @@ class LoadJob(ServiceJob):
             count = min(most, 2 * count)
 
     def _store(self, stage: Stage, played: Played, clients: int) -> None:
-        rows = played.rows.sort_by("arrival_s")
+        rows = played.rows
         seconds = rows["arrival_s"][-1].as_py() if played.cut_short else stage.seconds
         record = StageRecord(
             arrivals=stage.arrivals,

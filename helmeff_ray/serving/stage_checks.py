@@ -32,9 +32,9 @@ def is_client_limited(rows: pa.Table) -> bool:
 
 
 def departures(stage: Stage, rows: pa.Table) -> Iterator[str]:
-    good = rows.filter(pc.field("status") == Status.OK.value)
-    if len(good) < len(rows):
-        failed = rows.filter(pc.field("status") != Status.OK.value)
+    failed = rows.filter(pc.not_equal(rows["status"], Status.OK.value))
+    good = rows.filter(pc.equal(rows["status"], Status.OK.value)) if len(failed) else rows
+    if len(failed):
         counts = ", ".join(
             f"{count:,} {status}" for status, count in Counter(failed["status"].to_pylist()).most_common()
         )

@@ -15,6 +15,7 @@ from helmeff_ray.store.manifest import Manifest, StageRecord
 log = logging.getLogger(__name__)
 
 FOLDER = "load"
+_ROWS_PER_GROUP = 10_000
 LOAD_ROWS = pa.schema(
     [
         ("target", pa.string()),
@@ -55,7 +56,8 @@ def write_stage(run_dir: Path, target: str, name: str, record: StageRecord, tabl
     buffer, record.requests = pa.BufferOutputStream(), 0
     with pq.ParquetWriter(buffer, LOAD_ROWS, compression="zstd", write_statistics=False) as writer:
         for table in tables:
-            writer.write_table(as_load_rows(table, target, name))
+            for start in range(0, len(table), _ROWS_PER_GROUP):
+                writer.write_table(as_load_rows(table.slice(start, _ROWS_PER_GROUP), target, name))
             record.requests += len(table)
     data = buffer.getvalue()
     # Named after the stage, so that one which was written and never entered is replaced, and not doubled.
