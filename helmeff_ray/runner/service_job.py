@@ -169,6 +169,7 @@ class ServiceJob(Job):
     def _note_limits(self, stated: dict[str, int]) -> None:
         known = {name: value for name, value in stated.items() if name in ServerLimits.model_fields}
         self.record.limits = self.record.limits.model_copy(update=known)
+        self.record.server_context_tokens = stated.get("context_tokens", self.record.server_context_tokens)
 
 
 def _access_to(target: Target, ready: Ready, placement: Placement, watch: ServerWatch) -> Access:

@@ -125,6 +125,8 @@ class TargetRecord(Record):
     stages: dict[str, StageRecord] = {}
     # By HELM's run entry.
     scores: dict[str, Any] = {}
+    # The longest request that its server says it takes.
+    server_context_tokens: int | None = None
     # As its server or the user stated them.
     limits: ServerLimits = ServerLimits()
 

@@ -59,7 +59,7 @@ class StoredTarget:
     def _too_long(self, traffic: Traffic) -> str | None:
         settings = self.record.settings
         stated = (
-            getattr(self.record.limits, "context_tokens", None),
+            self.record.server_context_tokens,
             settings.get("context_tokens"),
             (settings.get("engine") or {}).get("max_model_len"),
         )

@@ -123,4 +123,5 @@ def test_the_real_vllm_across_two_nodes_with_random_weights(cli, tmp_path):
     assert (row["target"], row["error"], row.get("failed")) == ("m/few", None, 0) and row["cached_share"] > 0.5
     record = manifest(tmp_path)["targets"]["m/few"]
     assert sorted(record["loads"][0]["nodes"]) == ["n1", "n2"] and "test-only" in record["caveat"]
+    assert record["server_context_tokens"] == 512
     assert record["limits"]["max_sequences"] == 8 and record["limits"]["kv_cache_tokens"] > 512

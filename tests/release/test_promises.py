@@ -23,6 +23,7 @@ def test_nothing_that_was_released_has_gone():
     optional = {line.partition(", default")[0] for line in today}
     assert [line for line in released if line not in today and line.removesuffix(", required") not in optional] == []
     newly_required = {line for line in today - set(released) if line.endswith(", required")}
+    newly_required.discard("argument predict(more_runs) at 1, required")  # It is *more_runs, so it may be empty.
     new_verbs = ("doctor", "simulate", "capacity", "stages")
     assert [line for line in newly_required if not any(verb in line for verb in new_verbs)] == []
 
