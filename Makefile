@@ -28,7 +28,8 @@ helm: .venv-helm/installed
 	touch $@
 
 test: $(installed)
-	$(VENV)/python -m pytest --numprocesses 2 --dist loadfile $(if $(filter all,$(TESTS)),,--everyday) $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(VENV)/python -m pytest --numprocesses 2 --dist loadfile \
+		--no-loadscope-reorder $(if $(filter all,$(TESTS)),,--$(TESTS)) $(PYTEST_FLAGS)
 
 lint: $(installed)
 	$(VENV)/ruff check .

@@ -52,14 +52,24 @@ WHY_ABSENT = {
 
 def pytest_addoption(parser):
     parser.addoption("--everyday", action="store_true", help="leave out tests that need a heavy component")
+    parser.addoption("--extended", action="store_true", help="add the long scenarios that CI has no time for")
     parser.addoption("--no-skips", action="store_true", help="a skipped test fails, unless it is a gpu test")
 
 
 def pytest_collection_modifyitems(config, items):
     needs = {item: [mark.name for mark in item.iter_markers() if mark.name in WHY_ABSENT] for item in items}
-    if config.getoption("--everyday"):
-        config.hook.pytest_deselected(items=[item for item in items if needs[item]])
-        items[:] = [item for item in items if not needs[item]]
+
+    def is_wanted(item):
+        if item.get_closest_marker("extended") and not config.getoption("--extended"):
+            return False
+        return not (needs[item] and config.getoption("--everyday"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+    # The files with heavy tests go first, so that no worker ends alone on a long one.
+    heavy = {item.path for item in items if {"vllm", "slurm"} & set(needs[item])}
+    long = {item.path for item in items if needs[item]}
+    items.sort(key=lambda item: (item.path not in heavy, item.path not in long))
     absent = {name: WHY_ABSENT[name]() for name in {name for item in items for name in needs[item]}}
     for item in items:
         for reason in filter(None, (absent[name] for name in needs[item])):

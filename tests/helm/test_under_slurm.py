@@ -8,6 +8,7 @@ from tests.support.commands import manifest
 
 @pytest.mark.helm
 @pytest.mark.slurm
+@pytest.mark.extended
 def test_targets_are_scored_on_both_nodes_and_an_entry_that_kills_its_server_takes_no_other(slurm, data, tmp_path):
     words = ["+sweep=score", serve_word("sound"), serve_word("frail", dies_on="astronomy"), *TWO_NODES]
     words += ["score.entries=[mmlu:subject=astronomy,mmlu:subject=anatomy]", f"score.data_dir={data}"]

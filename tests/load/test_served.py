@@ -112,16 +112,17 @@ def test_the_real_llama_cpp(cli, tmp_path):
 
 @pytest.mark.cluster
 @pytest.mark.vllm
-def test_the_real_vllm_across_two_nodes_with_random_weights(cli, tmp_path):
+@pytest.mark.parametrize("nodes", [["n1"], pytest.param(["n1", "n2"], marks=pytest.mark.extended)], ids=len)
+def test_the_real_vllm_with_random_weights(cli, tmp_path, nodes):
     fields = ",".join(f"{name}:{value}" for name, value in (LLAMA | {"max_position_embeddings": 512}).items())
-    entry = [f"model.m.architecture={{{fields}}}", "model.m.pp=2", "model.m.variants.few.engine.max_num_seqs=8"]
+    entry = [f"model.m.architecture={{{fields}}}", f"model.m.pp={len(nodes)}", "model.m.variants.few.engine.max_num_seqs=8"]
     stage = ["grid.prompt_tokens=300", "load.shared_prefix=0.9", "load.rate=4", "load.seconds=3"]
-    with local_cluster({"n1": 1, "n2": 1}, vllm_cpu_environment()) as cluster:
+    with local_cluster(dict.fromkeys(nodes, 1), vllm_cpu_environment()) as cluster:
         result = cli(*LOAD, *entry, *stage, cluster.word, f"run_dir={tmp_path}", "--format", "json")
         wait_for(cluster.idle, "every GPU to be released", 20)
     (row,) = result.json
     assert (row["target"], row["error"], row.get("failed")) == ("m/few", None, 0) and row["cached_share"] > 0.5
     record = manifest(tmp_path)["targets"]["m/few"]
-    assert sorted(record["loads"][0]["nodes"]) == ["n1", "n2"] and "test-only" in record["caveat"]
+    assert sorted(record["loads"][0]["nodes"]) == nodes and "test-only" in record["caveat"]
     assert record["server_context_tokens"] == 512
     assert record["limits"]["max_sequences"] == 8 and record["limits"]["kv_cache_tokens"] > 512

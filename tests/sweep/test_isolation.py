@@ -62,6 +62,7 @@ def test_the_quick_sweep_stays_on_loopback(tmp_path):
 
 @pytest.mark.vllm
 @pytest.mark.megatron
+@pytest.mark.extended
 def test_the_quick_sweep_through_vllm_and_megatron_stays_on_loopback(tmp_path):
     hub.model_folder("distilbert/distilgpt2", "weights")
     words = ["model.distilgpt2.backend=vllm", "sampling.repeats=2", f"run_dir={tmp_path}/run"]
