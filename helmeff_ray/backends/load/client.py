@@ -65,6 +65,8 @@ class Player:
         self._unread: list[_Sent] = []
         self._in_flight: set[asyncio.Task[Any]] = set()
         self._begun = 0
+        # Arrow's first conversion imports libraries, which would hold the loop up for a good part of a second.
+        pa.Table.from_pylist([{"arrival_s": 0.0}])
         # Or collections would walk every object of the libraries, while a request is due.
         gc.collect()
         gc.freeze()
