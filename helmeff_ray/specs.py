@@ -97,6 +97,7 @@ class DialectSpec:
     # Only a server on this machine gets that key unasked.
     usual_key_variable: str = "OPENAI_API_KEY"
     several_completions: bool = True
+    gives_log_probabilities: bool = False
     least_output_tokens: int = 1
     # Whether its servers may know `ignore_eos`, and another name for `max_tokens`.
     may_force_length: bool = True

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from helmeff_ray.assets import hub
 from helmeff_ray.assets.tokenizers import tokenizer_id
-from helmeff_ray.backends.api.dialect import Json
+from helmeff_ray.backends.api.dialect import Json, Question
 from helmeff_ray.config.schema import Config
 from helmeff_ray.config.secrets import referenced_secrets
 from helmeff_ray.errors import InputError
@@ -23,7 +23,6 @@ from helmeff_ray.runner.service_job import Access, ServiceJob
 from helmeff_ray.sampling.rounds import Standing
 from helmeff_ray.scoring.entries import failure_words, note_fetched
 from helmeff_ray.scoring.helm_process import Event, Helm, HelmCrashed, HelmProcess, started
-from helmeff_ray.scoring.questions import Question
 from helmeff_ray.scoring.relay import Rejected, Relay
 from helmeff_ray.scoring.replies import Replies
 from helmeff_ray.scoring.spending import Spending, Spent

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 from helmeff_ray import units
 from helmeff_ray.backends.api.client import Client, Exchange, proxy_for
 from helmeff_ray.backends.api.complaints import Complaint, retry_after_s
-from helmeff_ray.backends.api.dialect import Json, Request
+from helmeff_ray.backends.api.dialect import Json, Question, Request
 from helmeff_ray.backends.api.keys import without_secrets
 from helmeff_ray.backends.api.reading import read_exchange
 from helmeff_ray.backends.api.worker import headers_of, url_of
@@ -17,7 +17,6 @@ from helmeff_ray.runner.patience import GiveUp
 from helmeff_ray.runner.service_job import Access, key_advice
 from helmeff_ray.scoring import questions
 from helmeff_ray.scoring.helm_process import shortened
-from helmeff_ray.scoring.questions import COMPLETIONS, Question
 from helmeff_ray.scoring.spending import Spending
 from helmeff_ray.specs import DialectSpec
 from helmeff_ray.sweep.cells import Cell
@@ -70,8 +69,8 @@ class Relay:
 
     async def answer(self, question: Question) -> Json:
         """Raises Rejected, GiveUp, Spent, or WorkerLost if its server has died."""
-        if question.echo and self._spec.name != COMPLETIONS:
-            raise Rejected(f"it needs a prompt's log-probabilities, which only the {COMPLETIONS} dialect gives")
+        if question.echo and not self._spec.gives_log_probabilities:
+            raise Rejected("it needs a prompt's log-probabilities, which only the openai-completions dialect gives")
         if question.completions == 1 or self._spec.several_completions:
             return self._reply(question, await self._answered(question))
         single = replace(question, completions=1)
@@ -129,7 +128,7 @@ class Relay:
         return _Sent(exchange, measured, complaint, request, list(fields))
 
     def _fields(self, question: Question) -> Json:
-        fields = questions.sampling_fields(self._spec.name, question)
+        fields = self._spec.dialect.sampling_fields(question)
         return {name: value for name, value in fields.items() if name not in self._rejected_fields}
 
     def _body(self, request: Request, fields: Json) -> Json:
@@ -166,8 +165,8 @@ class Relay:
         measured, warnings = sent.measured, self._warnings(question, sent)
         try:
             message = json.loads(sent.exchange.text)
-            texts = questions.texts_in(self._spec.name, message)
-            is_scored = self._spec.name == COMPLETIONS
+            texts = self._spec.dialect.texts(message)
+            is_scored = self._spec.gives_log_probabilities
             tokens = [questions.scored_tokens(one) for one in message["choices"]] if is_scored else [None] * len(texts)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise GiveUp("its reply is not of this dialect, or was streamed unasked") from error
@@ -186,7 +185,7 @@ class Relay:
         return {"completions": completions, "warnings": warnings} | timed
 
     def _warnings(self, question: Question, sent: _Sent) -> list[str]:
-        asked = questions.sampling_fields(self._spec.name, question)
+        asked = self._spec.dialect.sampling_fields(question)
         warnings = [_LOSSES.get(name, f"it rejects {name}") for name in asked if name not in sent.fields]
         if sent.request.output_tokens > question.max_tokens:
             warnings.append(f"it takes no output cap below {self._least_cap}, so replies were cut to HELM's afterwards")

@@ -5,7 +5,16 @@ from urllib.parse import quote
 
 from helmeff_ray.errors import InputError
 
-_OWN_FILES = {"manifest.json", "model.json", "serving.json", "spending.jsonl", "job.sbatch", "slurm.json", "slurm.log", ".lock"}
+_OWN_FILES = {
+    "manifest.json",
+    "model.json",
+    "serving.json",
+    "spending.jsonl",
+    "job.sbatch",
+    "slurm.json",
+    "slurm.log",
+    ".lock",
+}
 _MARKS_OF_A_RUN = ("manifest.json", "slurm.json")
 
 

@@ -44,7 +44,8 @@ def as_served(name: str, model: Model, config: Config) -> tuple[Model, Served | 
         return model, None
     if model.url:
         raise InputError(f"model.{name} has a url and `serve`. Keep the one for a running server, or the other.")
-    if len(model.backend) > 1 or not (own_dialects or set(model.backend) <= {"transformers", _DEFAULT_SERVER}):
+    is_left_out = model.backend == Model.model_fields["backend"].default
+    if len(model.backend) > 1 or not (own_dialects or is_left_out or model.backend[0] in servers()):
         kind = "engine" if set(model.backend) <= set(engines()) else "backend"
         raise InputError(
             f"model.{name}: the {kind} {', '.join(model.backend)} cannot be served. Leave `backend` out, and choose "

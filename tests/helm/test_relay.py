@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
+from helmeff_ray.backends.api.dialect import Question
 from helmeff_ray.config.load import load_config
 from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.patience import GiveUp
 from helmeff_ray.runner.service_job import Access
-from helmeff_ray.scoring.questions import Question
 from helmeff_ray.scoring.relay import Rejected, Relay
 from helmeff_ray.scoring.replies import Replies
 from helmeff_ray.scoring.spending import Spending, Spent

@@ -115,7 +115,11 @@ def test_the_real_llama_cpp(cli, tmp_path):
 @pytest.mark.parametrize("nodes", [["n1"], pytest.param(["n1", "n2"], marks=pytest.mark.extended)], ids=len)
 def test_the_real_vllm_with_random_weights(cli, tmp_path, nodes):
     fields = ",".join(f"{name}:{value}" for name, value in (LLAMA | {"max_position_embeddings": 512}).items())
-    entry = [f"model.m.architecture={{{fields}}}", f"model.m.pp={len(nodes)}", "model.m.variants.few.engine.max_num_seqs=8"]
+    entry = [
+        f"model.m.architecture={{{fields}}}",
+        f"model.m.pp={len(nodes)}",
+        "model.m.variants.few.engine.max_num_seqs=8",
+    ]
     stage = ["grid.prompt_tokens=300", "load.shared_prefix=0.9", "load.rate=4", "load.seconds=3"]
     with local_cluster(dict.fromkeys(nodes, 1), vllm_cpu_environment()) as cluster:
         result = cli(*LOAD, *entry, *stage, cluster.word, f"run_dir={tmp_path}", "--format", "json")

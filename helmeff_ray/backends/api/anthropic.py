@@ -1,6 +1,6 @@
 """Anthropic's Messages API."""
 
-from helmeff_ray.backends.api.dialect import Json, Reply, Request, dig
+from helmeff_ray.backends.api.dialect import Json, Question, Reply, Request, dig, joined
 from helmeff_ray.specs import DialectSpec
 
 
@@ -15,6 +15,15 @@ class Anthropic:
         messages = [{"role": "user", "content": request.prompt}]
         body = {"model": request.model, "messages": messages, "max_tokens": request.output_tokens}
         return body | ({"stream": True} if request.stream else {})
+
+    def sampling_fields(self, question: Question) -> Json:
+        # It rejects a stop sequence of white space, and newer models top_p beside temperature.
+        stops = [stop for stop in question.stop if stop.strip()]
+        narrowed = {"top_p": question.top_p} if question.top_p < 1 else {}
+        return {"temperature": question.temperature} | narrowed | ({"stop_sequences": stops} if stops else {})
+
+    def texts(self, reply: Json) -> list[str]:
+        return [joined(reply["content"])]
 
     def read(self, message: Json, at: float, reply: Reply) -> None:
         delta = message.get("delta") or message.get("content_block") or {}

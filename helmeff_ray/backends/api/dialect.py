@@ -15,6 +15,24 @@ class Request:
     stream: bool
 
 
+@dataclass(frozen=True)
+class Question:
+    """A request whose text is scored, and not only timed."""
+
+    prompt: str
+    max_tokens: int
+    completions: int = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop: list[str] = field(default_factory=list)
+    # Whether the prompt's own tokens are to be scored.
+    echo: bool = False
+    # Sets apart requests that are otherwise equal.
+    random: str | None = None
+
+
 class Piece(NamedTuple):
     """Generated text that arrived together. It may be any number of tokens, and a token may have no text."""
 
@@ -62,6 +80,18 @@ class Dialect(Protocol):
     def read(self, message: Json, at: float, reply: Reply) -> None:
         """Take in one event of a stream, or a whole reply."""
         ...
+
+    def sampling_fields(self, question: Question) -> Json: ...
+
+    def texts(self, reply: Json) -> list[str]:
+        """Of a whole reply: one for each completion, without reasoning."""
+        ...
+
+
+def joined(content: Any) -> str:
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content if not part.get("thought"))
+    return content or ""
 
 
 def dig(message: Any, *path: str) -> Any:

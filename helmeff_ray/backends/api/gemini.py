@@ -2,7 +2,7 @@
 
 from urllib.parse import quote
 
-from helmeff_ray.backends.api.dialect import Json, Reply, Request, dig
+from helmeff_ray.backends.api.dialect import Json, Question, Reply, Request, dig, joined
 from helmeff_ray.specs import DialectSpec
 
 
@@ -19,6 +19,20 @@ class Gemini:
         if request.completions > 1:
             settings["candidateCount"] = request.completions
         return {"contents": [{"role": "user", "parts": [{"text": request.prompt}]}], "generationConfig": settings}
+
+    def sampling_fields(self, question: Question) -> Json:
+        """They go under generationConfig."""
+        optional = {
+            "stopSequences": question.stop,
+            "presencePenalty": question.presence_penalty,
+            "frequencyPenalty": question.frequency_penalty,
+        }
+        given = {name: value for name, value in optional.items() if value}
+        return {"temperature": question.temperature, "topP": question.top_p} | given
+
+    def texts(self, reply: Json) -> list[str]:
+        # A blocked prompt has no candidate.
+        return [joined(dig(candidate, "content", "parts")) for candidate in reply.get("candidates") or [{}]]
 
     def read(self, message: Json, at: float, reply: Reply) -> None:
         reply.name(message.get("modelVersion"))

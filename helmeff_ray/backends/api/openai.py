@@ -2,13 +2,22 @@
 
 from typing import Any
 
-from helmeff_ray.backends.api.dialect import Json, Reply, Request, dig
+from helmeff_ray.backends.api.dialect import Json, Question, Reply, Request, dig, joined
 from helmeff_ray.specs import DialectSpec
 
 
 class _OpenAi:
     def headers(self, key: str | None) -> dict[str, str]:
         return {"Authorization": f"Bearer {key}"} if key else {}
+
+    def sampling_fields(self, question: Question) -> Json:
+        # A server's defaults may be its model's and not neutral, so top_p is sent even when it is 1.
+        return {"temperature": question.temperature, "top_p": question.top_p}
+
+
+def _stopping_fields(question: Question) -> Json:
+    penalties = {"presence_penalty": question.presence_penalty, "frequency_penalty": question.frequency_penalty}
+    return {name: value for name, value in (penalties | {"stop": question.stop}).items() if value}
 
 
 class Completions(_OpenAi):
@@ -25,6 +34,13 @@ class Completions(_OpenAi):
 
     def _prompt(self, text: str) -> Json:
         return {"prompt": text}
+
+    def sampling_fields(self, question: Question) -> Json:
+        scoring = {"logprobs": 1} | ({"echo": True} if question.echo else {})
+        return super().sampling_fields(question) | _stopping_fields(question) | scoring
+
+    def texts(self, reply: Json) -> list[str]:
+        return [choice["text"] or "" for choice in reply["choices"]]
 
     def read(self, message: Json, at: float, reply: Reply) -> None:
         reply.name(message.get("model"), message.get("provider"))
@@ -79,10 +95,19 @@ class Chat(Completions):
     def _prompt(self, text: str) -> Json:
         return {"messages": [{"role": "user", "content": text}]}
 
+    def sampling_fields(self, question: Question) -> Json:
+        return _OpenAi.sampling_fields(self, question) | _stopping_fields(question)
+
+    def texts(self, reply: Json) -> list[str]:
+        return [joined(dig(choice, "message", "content")) for choice in reply["choices"]]
+
 
 class Responses(_OpenAi):
     def route(self, request: Request) -> str:
         return "responses"
+
+    def texts(self, reply: Json) -> list[str]:
+        return ["".join(joined(item.get("content")) for item in reply["output"] if item.get("type") == "message")]
 
     def body(self, request: Request) -> Json:
         body = {"model": request.model, "input": request.prompt, "max_output_tokens": request.output_tokens}
@@ -106,7 +131,7 @@ class Responses(_OpenAi):
 
 
 CHAT = DialectSpec("openai-chat", Chat(), route="/chat/completions", may_rename_cap=True)
-COMPLETIONS = DialectSpec("openai-completions", Completions(), route="/completions")
+COMPLETIONS = DialectSpec("openai-completions", Completions(), route="/completions", gives_log_probabilities=True)
 RESPONSES = DialectSpec(
     "openai-responses", Responses(), route="/responses", several_completions=False, least_output_tokens=16
 )
