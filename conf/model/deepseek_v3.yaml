@@ -13,8 +13,6 @@ deepseek_v3:
     qk_nope_head_dim: 128
     qk_rope_head_dim: 64
     v_head_dim: 128
-    # What transformers makes of qk_rope_head_dim.
-    head_dim: 64
     intermediate_size: 18432
     first_k_dense_replace: 3
     moe_intermediate_size: 2048
