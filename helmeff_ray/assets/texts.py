@@ -65,7 +65,7 @@ def _book(number: int, url_pattern: str) -> Path:
         return path
     url = url_pattern.replace("{id}", str(number))
     try:
-        with urllib.request.urlopen(url, timeout=60) as reply:
+        with urllib.request.build_opener().open(url, timeout=60) as reply:
             text = decode(reply.read(_LARGEST_BOOK_BYTES), url)
         # A login portal or a cut connection must not be cached as a book.
         if not re.search(r"END OF TH\w+ PROJECT GUTENBERG", text):

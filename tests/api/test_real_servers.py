@@ -3,14 +3,13 @@ import os
 import socket
 import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import pytest
 
 from helmeff_ray.assets import hub
 from helmeff_ray.cluster.privacy import LOOPBACK_ONLY
-from tests.support.commands import rows, timed, wait_for
+from tests.support.commands import http_status, rows, timed, wait_for
 from tests.support.engines import vllm_cpu_environment
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,8 +25,8 @@ def serving(command, log, variables):
 
     def healthy():
         assert server.poll() is None, log.read_text()[-3000:]
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-            return True
+        with contextlib.suppress(OSError):
+            return http_status(port, "GET", "/health") == 200
 
     try:
         wait_for(healthy, "the server", 240)

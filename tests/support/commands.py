@@ -1,5 +1,7 @@
 """Running the product as a user does, and reading what it stored as an outside script would."""
 
+import contextlib
+import http.client
 import json
 import os
 import subprocess
@@ -77,6 +79,13 @@ def wait_for(condition, what, timeout=120):
         assert time.monotonic() < deadline, f"still waiting for {what}"
         time.sleep(0.1)
     return value
+
+
+def http_status(port, method, path):
+    """Not through urlopen, which keeps whatever proxy an earlier test has set."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request(method, path)
+        return connection.getresponse().status
 
 
 def running(processes):
