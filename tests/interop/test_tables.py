@@ -186,7 +186,7 @@ def test_odd_rows_far_into_a_file_lose_no_other_row(read):
         (lines({"a": {"isl": 1}, "b": {"isl": 2}, "osl": 1}), "'a.isl' and 'b.isl' could each be"),
         (parquet({"isl": [1, None], "osl": [1, 2]}), "row 2: prompt_tokens is missing"),
         (parquet({"isl": [1], "osl": [1]})[:-9], "damaged or cut short"),
-        (gzip.compress(b"isl,osl\n1,2\n")[:-9], "damaged or cut short"),
+        (gzip.compress(b"isl,osl\n1,2\n", mtime=0)[:-9], "damaged or cut short"),
         (b"PK\3\4\0\0", "Save a spreadsheet as CSV"),
     ],
 )
