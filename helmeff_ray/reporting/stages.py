@@ -10,6 +10,7 @@ import pyarrow as pa
 from helmeff_ray import units
 from helmeff_ray.reporting.targets import ShownTarget
 from helmeff_ray.serving.capacity import Goal
+from helmeff_ray.serving.stage_checks import is_buffered
 from helmeff_ray.serving.stage_summary import Requests, summarize
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.sweep.traffic import Traffic
@@ -74,6 +75,7 @@ class MeasuredStage:
         """Why its times may not be those of a server that keeps up with this load."""
         doubts = ["overloaded"] * bool(self.figures.get("overloaded"))
         doubts += ["limited by the client"] * self.record.client_limited
+        doubts += ["buffered streams"] * is_buffered(self.figures)
         doubts += ["cut short"] * self.record.cut_short
         doubts += [f"under {_LEAST_REQUESTS} requests"] * (0 < self.record.requests < _LEAST_REQUESTS)
         return doubts + [f"{self.figures.get('failed') or 0:,.0f} failed"] * bool(self.figures.get("failed"))

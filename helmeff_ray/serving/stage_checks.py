@@ -1,7 +1,8 @@
 """Whether a measured stage is what was asked for."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,9 @@ _TELLING_SHARE_OF_WAIT, _MOST_LATE_SHARE, _LEAST_LATE_REQUESTS = 0.1, 0.03, 3
 # Of the lengths that were asked for, and of the prompt tokens that were meant to be in a cache or not.
 _LENGTH_TOLERANCE, _CACHE_TOLERANCE = 0.1, 0.1
 _LONGEST_ERROR = 160
+# 20,000 tokens a second for one request: several times what any server gives.
+_QUICKEST_TOKEN_S = 5e-5
+BUFFERED = "most of its streams arrived at once, as through a buffering proxy"
 
 
 def lateness_s(rows: pa.Table) -> Floats:
@@ -29,6 +33,12 @@ def is_client_limited(rows: pa.Table) -> bool:
     late = lateness_s(rows) > np.maximum(ON_TIME_S, _TELLING_SHARE_OF_WAIT * waits_s)
     was_not_sent = pc.any(pc.equal(rows["status"], Status.ERROR.value)).as_py()
     return bool(was_not_sent or (late.mean() > _MOST_LATE_SHARE and late.sum() >= _LEAST_LATE_REQUESTS))
+
+
+def is_buffered(figures: Mapping[str, Any]) -> bool:
+    """`figures` are a stage's summary, or as much of it as is known."""
+    token_s = figures.get("token_p50_s", figures.get("token_mean_s"))
+    return token_s is not None and 0 <= token_s < _QUICKEST_TOKEN_S and figures.get("output_tokens", 2) > 1
 
 
 def departures(stage: Stage, rows: pa.Table) -> Iterator[str]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.errors import InputError, suggest
-from helmeff_ray.serving.stage_checks import lateness_s
+from helmeff_ray.serving.stage_checks import BUFFERED, is_buffered, lateness_s
 from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
 from helmeff_ray.store.manifest import StageRecord, TargetRecord, read_manifest
 from helmeff_ray.store.stages import read_stage
@@ -83,6 +83,8 @@ def _notes(stage: StageRecord, row: dict[str, Any]) -> Iterator[str]:
     yield from stage.warnings
     if stage.client_limited:
         yield _CLIENT_LIMITED
+    if is_buffered(row):
+        yield f"{BUFFERED}, so its first-token times are too long and its times per token too short"
     if row.get("overloaded") and stage.is_open_loop:
         yield _OVERLOADED
     if stage.cut_short:

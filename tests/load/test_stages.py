@@ -167,3 +167,12 @@ def test_two_targets_on_one_server_take_turns(cli, tmp_path):
     with Provider() as provider:
         assert cli(*SMALL, *at(provider.url), *variants, "load.rate=20", f"run_dir={tmp_path}").code == 0
     assert "".join(seen.body["user"] for seen in provider.seen) == "a" * 12 + "b" * 12
+
+
+@pytest.mark.parametrize(("first_token_s", "is_flagged"), [(0.9999, True), (0.2, False)])
+def test_buffered_streams_are_flagged(cli, tmp_path, first_token_s, is_flagged):
+    lines = [f"{arrival / 4},100,50,{first_token_s},1" for arrival in range(30)]
+    table = tmp_path / "rows.csv"
+    table.write_text("\n".join(["arrival_s,prompt_tokens,output_tokens,first_token_s,runtime_s", *lines]))
+    assert cli("import", table, "--out", tmp_path / "run").code == 0
+    assert ("buffering proxy" in cli("stages", tmp_path / "run").err) == is_flagged

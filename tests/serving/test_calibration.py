@@ -83,7 +83,9 @@ def stages_at_rates(seconds=40):
 def test_any_rows_calibrate(dropped):
     rows = {name: as_load_rows(table.drop_columns(dropped), "m", name) for name, _, table in stages_at_rates()}
     record = TargetRecord(settings={}, stages={name: StageRecord(file="x") for name in rows}, limits=SMALL.limits)
-    assert_steps_like(calibrate(record, rows.get).server, SMALL, 0.12)
+    found = calibrate(record, rows.get)
+    assert_steps_like(found.server, SMALL, 0.12)
+    assert ("inferred from whole runtimes" in " ".join(found.notes)) == ("first_token_s" in dropped)
 
 
 @pytest.mark.cluster
@@ -113,6 +115,15 @@ def test_stages_that_would_mislead_are_left_out_and_batch_1_is_not_enough():
     assert [note.split()[2] for note in found.notes] == ["prefix", "client", "cached"]
     too_small = TargetRecord(settings={}, stages=stages, limits=ServerLimits(kv_cache_tokens=100))
     assert "larger than the stated KV cache" in " ".join(calibrate(too_small, rows.get).notes)
+
+
+def test_buffered_streams_calibrate_nothing():
+    burst = SMALL.rows(Traffic(np.full(8, 300), np.full(8, 5), np.zeros(8)))
+    held_back = burst.drop_columns("first_token_s").append_column("first_token_s", burst["runtime_s"])
+    summary = {"prompt_tokens": 300, "output_tokens": 50, "first_token_p50_s": 1, "token_p50_s": 2e-6}
+    stages = {"rows": StageRecord(file="x"), "summary": StageRecord(rate=5, summary=summary)}
+    found = calibrate(TargetRecord(settings={}, stages=stages), lambda _: held_back)
+    assert not found.holds and "2 stages" in found.notes[0] and "buffering proxy" in found.notes[0]
 
 
 def test_a_check_that_the_server_turned_away_leaves_no_answer():

@@ -99,6 +99,8 @@ def _gather(
     notes = [f"{_some(stages)} left out of the calibration: {why}" for why, stages in left_out.items()]
     checks = [stage for stage in usable if record.stages[stage.name].purpose == "check"]
     fitted = [stage for stage in usable if stage not in checks]
+    if fitted and not any(name.startswith("first_token") for stage in fitted for name in stage.figures):
+        notes.append("no stage has first-token times, so they are inferred from whole runtimes, and are not checked")
     if len(fitted) > _MOST_STAGES:
         notes.append(f"calibrated on {_MOST_STAGES} of its {len(fitted)} stages, the most unlike each other")
         fitted = _most_unlike(fitted)

@@ -11,6 +11,7 @@ from helmeff_ray.serving.calibration.evidence import JUDGED, Evidence, Failed, M
 from helmeff_ray.serving.calibration.windows import read_windows
 from helmeff_ray.serving.play import Served
 from helmeff_ray.serving.server import Server
+from helmeff_ray.serving.stage_checks import BUFFERED, is_buffered
 from helmeff_ray.serving.stage_summary import Requests
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.sweep.measurement import Status
@@ -52,6 +53,9 @@ class StageRows(Evidence):
         self.figures = figures_of(measured, self.scored)
         self.streamed = self.scored & (measured.first_token_s > 0)
         self.decoded = self.streamed & (measured.token_s > 0)
+        token_s = measured.token_s[self.streamed & (measured.output_tokens > 1)]
+        if len(token_s) and is_buffered({"token_p50_s": np.median(token_s)}):
+            raise Unusable(BUFFERED)
         # Those that were cut off before their first token had waited at least so long.
         self.kept_waiting = ~measured.ok & np.isnan(measured.first_token_s) & (measured.runtime_s > 0)
         self.kept_waiting &= self.streamed.any()

@@ -8,6 +8,7 @@ from scipy import special
 from helmeff_ray.serving.calibration.evidence import Evidence, Misses, Peak, Unusable, figures_of
 from helmeff_ray.serving.play import Served
 from helmeff_ray.serving.server import Server
+from helmeff_ray.serving.stage_checks import BUFFERED, is_buffered
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.sweep.traffic import Traffic
 
@@ -35,6 +36,8 @@ class StageSummary(Evidence):
         summary = {key: value for key, value in record.summary.items() if math.isfinite(value) and value > 0}
         if not {"prompt_tokens", "output_tokens"} <= summary.keys():
             raise Unusable("its summary has no mean lengths")
+        if is_buffered(summary):
+            raise Unusable(BUFFERED)
         prompt, output = summary["prompt_tokens"], summary["output_tokens"]
         self.figures, self.weights = self._chosen(summary, "prompt_tokens_std" in record.summary)
         token_s, lifetime_s = _typical_times(summary)
