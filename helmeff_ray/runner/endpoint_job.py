@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 _WAIT_WORTH_A_WORD_S = 10
 # The worker keeps the request's own time limit. This much later, the worker itself is taken to hang.
 _WORKER_GRACE_S = 60
-_UNBILLED_HTTP_STATUSES = range(300, 500)
 
 
 class EndpointJob(ServiceJob):
@@ -88,21 +87,11 @@ class EndpointJob(ServiceJob):
                 self._recorder.trial(trial, Measurement(status, str(error) or None, burst=first.serial))
             raise
         for trial, attempt in zip(trials, attempts, strict=True):
-            usd = self._cost(attempt, cell)
+            usd = self._endpoint.billed_usd(attempt.measured, attempt.sent, cell.completions)
             self._recorder.trial(trial, replace(attempt.measured, cost_usd=usd, burst=first.serial))
-            if usd is not None:
+            if usd is not None:  # Otherwise the budget keeps the most that it could be.
                 self._settle(usd, most_usd)
         return attempts
-
-    def _cost(self, attempt: Attempt, cell: Cell) -> float | None:
-        """None where it is not known, as for a stream that was cut. The budget then keeps the most it could be."""
-        measured = attempt.measured
-        if self._endpoint.price is None:
-            return None
-        if measured.prompt_tokens:
-            output_tokens = (measured.output_tokens or 0) * cell.completions
-            return self._endpoint.usd(measured.prompt_tokens, output_tokens, measured.cache_write_tokens or 0)
-        return 0.0 if not attempt.sent or measured.http_status in _UNBILLED_HTTP_STATUSES else None
 
     def _settle(self, usd: float, most_usd: float) -> None:
         self._allowance.charge(0, usd - most_usd)

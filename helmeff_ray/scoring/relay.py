@@ -25,7 +25,6 @@ from helmeff_ray.sweep.measurement import Measurement, Status
 _ATTEMPTS, _ATTEMPTS_WHEN_RATE_LIMITED = 6, 12
 _FIRST_BACK_OFF_S, _LONGEST_BACK_OFF_S, _LONGEST_WAIT_S = 0.2, 30, 3600
 _MOST_REPLY_BYTES = 2**27
-_UNBILLED_HTTP_STATUSES = range(300, 500)
 _ANSWERED = (Status.OK, Status.EMPTY)
 _HOPELESS = (Status.REFUSED, Status.TLS_ERROR, Status.NO_USAGE)
 # They serve timing, and would make a model write on past its answer.
@@ -122,7 +121,8 @@ class Relay:
             url = url_of(self._spec, self._endpoint, request)
             exchange = await self._client.post(url, self._headers, body, _MOST_REPLY_BYTES)
             measured, complaint = read_exchange(exchange, request, self._spec.dialect)
-            usd, answered = self._cost(exchange, measured, request), measured.status in _ANSWERED
+            usd = self._endpoint.billed_usd(measured, exchange.sent is not None, request.completions)
+            answered = measured.status in _ANSWERED
         finally:
             self._spending.settle(reserved_usd, usd, answered)
         return _Sent(exchange, measured, complaint, request, list(fields))
@@ -138,12 +138,6 @@ class Relay:
         return merged(
             merged(body, {"generationConfig": fields} if "generationConfig" in body else fields), self._own_body
         )
-
-    def _cost(self, exchange: Exchange, measured: Measurement, request: Request) -> float | None:
-        if measured.prompt_tokens:
-            output_tokens = (measured.output_tokens or 0) * request.completions
-            return self._endpoint.usd(measured.prompt_tokens, output_tokens, measured.cache_write_tokens or 0)
-        return 0.0 if exchange.sent is None or measured.http_status in _UNBILLED_HTTP_STATUSES else None
 
     def _adapt(self, sent: _Sent) -> bool:
         """Whether the request is worth sending again, changed."""

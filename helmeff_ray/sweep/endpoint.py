@@ -11,12 +11,15 @@ from helmeff_ray.config.schema import Model
 from helmeff_ray.registry import dialect_of_route
 from helmeff_ray.specs import DialectSpec
 from helmeff_ray.sweep.cells import Cell, Fate
+from helmeff_ray.sweep.measurement import Measurement
 
 OWN_KEY_VARIABLE = "HELMEFF_API_KEY"
 # A prompt token that the provider writes to its cache costs this much more, at Anthropic and at OpenAI.
 _CACHE_WRITE_SURCHARGE = 0.25
 # Room for that or for a tokenizer that is less thrifty than ours, and for a chat template.
 _PROMPT_ALLOWANCE, _TEMPLATE_ALLOWANCE = 1.5, 128
+# Such a request was refused before any work.
+_UNBILLED_HTTP_STATUSES = range(300, 500)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,15 @@ class Endpoint:
     def usd(self, prompt_tokens: int, output_tokens: int, cache_write_tokens: int) -> float | None:
         billed_prompt_tokens = prompt_tokens + _CACHE_WRITE_SURCHARGE * cache_write_tokens
         return self.price.of(billed_prompt_tokens, output_tokens) if self.price else None
+
+    def billed_usd(self, measured: Measurement, was_sent: bool, completions: int = 1) -> float | None:
+        """None without a price, and where it is not known, as for a stream that was cut."""
+        if self.price is None:
+            return None
+        if measured.prompt_tokens:
+            output_tokens = (measured.output_tokens or 0) * completions
+            return self.usd(measured.prompt_tokens, output_tokens, measured.cache_write_tokens or 0)
+        return 0.0 if not was_sent or measured.http_status in _UNBILLED_HTTP_STATUSES else None
 
     def most_usd(self, cell: Cell) -> float:
         """The most that one request of this cell should cost; 0 without a price."""

@@ -26,8 +26,6 @@ _SPARE_FILES, _MOST_FILES = 128, 2**17
 _TIMER_S, _LEAST_GAP_TO_STAY_AWAKE_S = 0.001, 0.005
 # A user whose request has failed waits this long, or a dead server would be asked without end.
 _PAUSE_AFTER_FAILURE_S = 0.1
-# Such a request was refused before any work.
-_UNBILLED_HTTP_STATUSES = range(300, 500)
 
 
 @dataclass(frozen=True)
@@ -141,7 +139,7 @@ class Player:
         request = self._worker.request(text, cell)
         if len(self._in_flight) > self._most_in_flight:
             unsent = _Sent(due, cell, request, Exchange(sent=time.perf_counter(), ended=time.perf_counter()))
-            self._rows.append(self._row(unsent, Measurement(Status.ERROR, CLIENT_IS_FULL, cost_usd=0.0)))
+            self._rows.append(self._row(unsent, Measurement(Status.ERROR, CLIENT_IS_FULL)))
             return self._now(), False
         sent = _Sent(due, cell, request, await self._worker.post(request, cell))
         if self._stage.keeps_token_times:
@@ -169,17 +167,9 @@ class Player:
             "status": measured.status.value,
             "error": self._worker.safe_words(measured.error) if measured.error else None,
             "cached_tokens": measured.cached_tokens,
-            "cost_usd": self._cost(measured),
+            "cost_usd": self._worker.endpoint.billed_usd(measured, was_sent=measured.error != CLIENT_IS_FULL),
             "token_times_s": [late_s + at for at in measured.chunk_times_s or ()] if keeps_times else None,
         }
-
-    def _cost(self, measured: Measurement) -> float | None:
-        endpoint = self._worker.endpoint
-        if endpoint.price is None:
-            return None
-        if measured.prompt_tokens:
-            return endpoint.usd(measured.prompt_tokens, measured.output_tokens or 0, measured.cache_write_tokens or 0)
-        return 0.0 if measured.http_status in _UNBILLED_HTTP_STATUSES else measured.cost_usd
 
 
 def _raised_file_limit() -> int:
