@@ -128,6 +128,12 @@ def summary_stage(figures: dict[str, Any], record: StageRecord) -> ImportedStage
     return ImportedStage(record, None)
 
 
+def note_survivors(stage: ImportedStage) -> None:
+    """For figures that another tool worked out. Ours put a failed request above every percentile."""
+    if failed := stage.record.summary.get("failed"):
+        stage.record.warnings.append(f"{failed:,.0f} of its requests failed, and its times may be of the rest only")
+
+
 def mean_in_flight(summary: dict[str, float]) -> float | None:
     """By Little's law, from means or else from medians."""
     first, token, runtime = (summary.get(f"{wait}_mean_s", summary.get(f"{wait}_p50_s")) for wait in WAITS)

@@ -15,7 +15,7 @@ from helmeff_ray.interop.clock import PER_SECOND, unit_in
 from helmeff_ray.interop.columns import OUTPUT_TOKENS, PROMPT_TOKENS, Column, candidates, plain
 from helmeff_ray.interop.imported import Imported
 from helmeff_ray.interop.set_ups import CONCURRENCY, SET_UP_COLUMNS, targets_of
-from helmeff_ray.interop.stages import add_stage, mean_in_flight, stage_name, summary_stage
+from helmeff_ray.interop.stages import add_stage, mean_in_flight, note_survivors, stage_name, summary_stage
 from helmeff_ray.interop.tabular.reader import RequestTable
 from helmeff_ray.interop.under_load import REQUEST_RATE
 from helmeff_ray.store.manifest import StageRecord
@@ -172,6 +172,7 @@ def _add_row(target: Imported, row: dict[str, Any]) -> None:
         purpose=row["purpose"] if row.get("purpose") in ("probe", "check") else "load",
     )
     stage = summary_stage(figures, record)
+    note_survivors(stage)
     if record.arrivals == "users" or (not rate and (row.get("concurrency") or row.get("rate"))):
         record.arrivals, record.rate = "users", None
         record.concurrency = 1 if word == "synchronous" else row.get("concurrency")

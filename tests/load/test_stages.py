@@ -176,3 +176,10 @@ def test_buffered_streams_are_flagged(cli, tmp_path, first_token_s, is_flagged):
     table.write_text("\n".join(["arrival_s,prompt_tokens,output_tokens,first_token_s,runtime_s", *lines]))
     assert cli("import", table, "--out", tmp_path / "run").code == 0
     assert ("buffering proxy" in cli("stages", tmp_path / "run").err) == is_flagged
+
+
+def test_another_tools_summary_says_that_it_may_be_of_survivors(cli, tmp_path):
+    table = tmp_path / "stages.csv"
+    table.write_text("rate,requests,failed,ttft_p50_s,ttft_p95_s\n2,100,0,0.1,0.2\n4,100,30,0.1,0.2\n")
+    assert cli("import", table, "--out", tmp_path / "run").code == 0
+    assert cli("stages", tmp_path / "run").err.count("30 of its requests failed, and its times may be of the rest") == 1

@@ -20,6 +20,7 @@ from helmeff_ray.interop.stages import (
     add_stage,
     floats_of,
     from_zero,
+    note_survivors,
     overlapping,
     stage_name,
     summary_stage,
@@ -168,7 +169,9 @@ def add_trials(target: Imported, rows: pa.Table) -> None:
 
 
 def add_summary(target: Imported, figures: dict[str, Any], record: StageRecord) -> None:
-    add_stage(target, stage_name(record), summary_stage(figures, record))
+    stage = summary_stage(figures, record)
+    note_survivors(stage)
+    add_stage(target, stage_name(record), stage)
     target.notes += record.warnings
 
 
