@@ -12,9 +12,9 @@ from helmeff_ray.serving.capacity import Goal
 from helmeff_ray.serving.stage_summary import PERCENTILES
 
 _WAITS = {"first_token": "First token", "token": "Per token"}
-# Other tools often keep only a mean.
 # The simulated curve is of Poisson arrivals. Stages of another kind need not lie on it, and say so.
 _ARRIVALS = {"users": " with waiting users", "trace": " on a trace", "constant": " at even intervals"}
+# Other tools often keep only a mean.
 _STATISTICS = {**{f"p{percent}": f"{percent}th percentile" for percent in PERCENTILES}, "p50": "median", "mean": "mean"}
 
 
