@@ -36,6 +36,9 @@ def main(argv: list[str] | None = None) -> int:
     verb = None
     try:
         verb, options = parse(sys.argv[1:] if argv is None else argv)
+        if verb == "run":
+            # Arrow's own allocator keeps what it has freed, which a long sweep cannot afford.
+            os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         from helmeff_ray.cli.commands import execute
 
         return execute(verb, options)

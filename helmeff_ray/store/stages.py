@@ -79,7 +79,8 @@ def read_stage(run_dir: Path, record: StageRecord) -> pa.Table:
         raise InputError(f"Cannot read {path}: {error.strerror}. Restore it, or resume the sweep.") from error
     if zlib.crc32(data) != record.crc32:
         raise InputError(f"{path} is damaged: its checksum is not that of what was written. Move it away, and resume.")
-    return pq.read_table(pa.BufferReader(data))
+    # Each thread would keep memory of its own.
+    return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
 
 
 def forget_lost_stages(run_dir: Path, manifest: Manifest) -> None:

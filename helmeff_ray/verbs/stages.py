@@ -67,9 +67,9 @@ def stage_rows(
 
 def _figures(rows: pa.Table, stage: StageRecord, limits: Limits) -> dict[str, Any]:
     figures = summarize(Requests.of(rows), limits, stage.is_open_loop)
-    sent = rows.filter(pc.is_valid(rows["sent_s"]))
+    sent = rows.select(["arrival_s", "sent_s"]).drop_null()
     cached, prompt = (pc.sum(rows[name]).as_py() for name in ("cached_tokens", "prompt_tokens"))
-    good = rows.filter(pc.field("status") == Status.OK.value)
+    good = rows.select(["prompt_tokens", "output_tokens"]).filter(pc.equal(rows["status"], Status.OK.value))
     for name in ("prompt_tokens", "output_tokens"):
         figures |= {name: pc.mean(good[name]).as_py(), f"{name}_std": pc.stddev(good[name]).as_py()}
     return figures | {
