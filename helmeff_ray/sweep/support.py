@@ -26,6 +26,8 @@ _SET_ELSEWHERE = {
     "pipeline_model_parallel_size": "pp",
 }
 _SET_BY_THE_SWEEP = {"host", "port", "uds", "api_key", "served_model_name", "alias"}
+# A model is sized by these, before its engine is asked about any option.
+_SIZING_OPTIONS = ("kv_cache_dtype", "quantization")
 
 
 def check_support(target: Target) -> None:
@@ -52,12 +54,24 @@ def _problems(target: Target) -> Iterator[str]:
 def _engine_problems(target: Target, spec: EngineSpec) -> Iterator[str]:
     if spec.loads_models and type(target.engine.get("cuda_graphs", True)) is not bool:
         yield "engine.cuda_graphs takes true or false"
+    for name in _SIZING_OPTIONS:
+        if isinstance(values := target.engine.get(name), list):
+            yield one_value_advice(target, name, values)
     yield from spec.option_problems(target)
     if target.error is not None:  # Its config could not be had.
         return
     if spec.random_weights_only and target.weights == "pretrained":
         yield f"the {spec.name} backend runs random weights only"
     yield from spec.model_problems(target)
+
+
+def one_value_advice(target: Target, option: str, values: list[object]) -> str:
+    words = " ".join(f"model.{target.model}.variants.{_as_name(one)}.engine.{option}={one}" for one in values[:2])
+    return f"engine.{option} takes one value. To measure several, write {words} to make each a variant"
+
+
+def _as_name(value: object) -> str:
+    return "".join(letter if letter.isalnum() else "_" for letter in str(value))
 
 
 def layout_problem(target: Target) -> str | None:

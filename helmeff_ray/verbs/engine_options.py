@@ -13,6 +13,7 @@ from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.runner.child import Child, ChildDied
 from helmeff_ray.runner.devices import ENGINES_ON_LOOPBACK
 from helmeff_ray.specs import EngineSpec, Option
+from helmeff_ray.sweep.support import one_value_advice
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.tables import warn_once
 
@@ -72,8 +73,7 @@ def _problem(target: Target, name: str, value: Any, known: dict[str, Option]) ->
         return f"{target.backend} has no option engine.{name}.{f' {hint}' if hint.endswith('?') else ''}"
     option = known[name]
     if isinstance(value, list) and not option["takes_list"]:
-        words = " ".join(f"model.{target.model}.variants.{_as_name(one)}.engine.{name}={one}" for one in value[:2])
-        return f"engine.{name} takes one value. To measure several, make each a variant: {words}"
+        return f"{one_value_advice(target, name, value)}."
     if _is_no_choice(value, option) and not option["takes_others"]:
         return f"engine.{name} cannot be {value}. {suggest(str(value), option['choices'])}"
     return None
@@ -81,7 +81,3 @@ def _problem(target: Target, name: str, value: Any, known: dict[str, Option]) ->
 
 def _is_no_choice(value: Any, option: Option) -> bool:
     return bool(option["choices"]) and value is not None and str(value) not in option["choices"]
-
-
-def _as_name(value: Any) -> str:
-    return "".join(letter if letter.isalnum() else "_" for letter in str(value))

@@ -109,6 +109,12 @@ def test_quantization_as_an_engine_option_and_options_that_the_engine_lacks(cli)
     assert cli("plan", *served).code == 0
 
 
+@pytest.mark.parametrize("option", ["kv_cache_dtype", "quantization"])
+def test_a_list_for_an_option_that_decides_the_layout_points_to_variants(cli, option):
+    result = cli("plan", "model=llama3_1_8b", f"model.llama3_1_8b.engine.{option}=[auto,fp8]")
+    assert result.code == 2 and f"model.llama3_1_8b.variants.fp8.engine.{option}=fp8" in result.err
+
+
 @pytest.mark.megatron
 def test_the_other_engines_options_are_checked_too(cli):
     assert cli("plan", "model=paper_openai_ada", "model.paper_openai_ada.engine.transformer_engine=false").code == 0
