@@ -67,6 +67,7 @@ def expand(config: Config, entries: Sequence[Entry], sources: Sources) -> list[T
                 target = replace(target, recording=sources.recordings[entry.name])
             elif target.loads_model:
                 target = replace(target, engine=config.engine.model_dump(exclude_none=True) | target.engine)
+            target = replace(target, is_under_load=config.needs_servers)
             check_support(target)
             own_cells = grid_cells(config.grid, target.recording.cells) if target.recording else cells
             target = _with_cells(target, own_cells, config.grid.max_batch_tokens)

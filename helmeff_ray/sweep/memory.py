@@ -9,6 +9,8 @@ from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.target import Target
 
 _BITS_PER_BYTE = 8
+# A server needs room for a batch. So small a one still lets an 8B model have a single 24 GB card.
+_LEAST_SERVED_BATCH = Cell(1024, 0, batch_size=16)
 
 
 def bytes_per_value(dtype: str) -> int:
@@ -83,4 +85,5 @@ def sizing_problem(target: Target) -> str | None:
 def memory_needed(target: Target) -> int | None:
     """Bytes on each GPU for the target's largest cell."""
     sizes = known_footprint(target)
-    return max(map(sizes.bytes_for, target.cells), default=sizes.weight_bytes) if sizes else None
+    cells = [*target.cells, _LEAST_SERVED_BATCH] if target.is_under_load and target.auto_layout else target.cells
+    return max(map(sizes.bytes_for, cells), default=sizes.weight_bytes) if sizes else None

@@ -59,6 +59,8 @@ class Target:
     # The type of GPU that it must run on, where the sweep names one.
     accelerator: str | None = None
     served: Served | None = None
+    # Whether it is sent many requests at once, which its cells do not show.
+    is_under_load: bool = False
 
     @property
     def spec(self) -> Spec:

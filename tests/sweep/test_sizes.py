@@ -214,3 +214,9 @@ def test_the_physical_model_reads_what_a_token_reaches():
         read = Deployment(shape, 1, "auto", anatomy).sizes.weight_bytes() * anatomy.layers / 2
         assert read == pytest.approx(anatomy.active_parameters - outside_layers)
     assert missing_term(anatomy_of(catalog()["deepseek_v3"]["architecture"])) == "latent attention"
+
+
+@pytest.mark.parametrize(("model", "card", "gpus"), [("llama3_1_70b", "H100", 4), ("llama3_1_8b", "L4", 1)])
+def test_a_server_under_load_gets_room_for_a_batch(cli, model, card, gpus):
+    (row,) = plan(cli, "+sweep=serving", f"model={model}", f"cluster.accelerator={card}").json
+    assert row["gpus"] == gpus
