@@ -48,8 +48,8 @@ def as_served(name: str, model: Model, config: Config) -> tuple[Model, Served | 
     if len(model.backend) > 1 or not (own_dialects or is_left_out or model.backend[0] in servers()):
         kind = "engine" if set(model.backend) <= set(engines()) else "backend"
         raise InputError(
-            f"model.{name}: the {kind} {', '.join(model.backend)} cannot be served. Leave `backend` out, and choose "
-            f"with model.{name}.serve. For several servers, make each a variant."
+            f"model.{name}: the {kind} {', '.join(model.backend)} cannot be served. Write '~model.{name}.backend', "
+            f"and choose with model.{name}.serve. For several servers, make each a variant."
         )
     command = serve if isinstance(serve, tuple) else ()
     server = OWN_COMMAND if command else str(serve)
