@@ -16,6 +16,7 @@ from helmeff_ray.errors import InputError
 # Their values are text as typed: a path may hold a comma, and 007 is not 7.
 _TEXT_KEYS = re.compile(
     r"run_dir|load\.(workload|columns\.\w+)|cluster\.address|slurm\.(account|partition|qos|constraint|time|python|image)"
+    r"|score\.(helm_python|data_dir)"
     r"|model\.[^.]+\.(variants\.[^.]+\.)?(id|tokenizer|url|source|target|helm_name|headers\.[^.]+)"
 )
 _QUOTED = re.compile(r"""(['"]).*\1""", re.DOTALL)

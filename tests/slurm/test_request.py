@@ -9,6 +9,7 @@ from helmeff_ray.cluster.slurm import pyxis
 from helmeff_ray.cluster.slurm.cards import possible_cards
 from helmeff_ray.cluster.slurm.request import request_of
 from helmeff_ray.cluster.slurm.time_limit import Work, suggested_words
+from helmeff_ray.config.load import load_config
 from helmeff_ray.config.slurm import Slurm
 from tests.support import stand_in
 
@@ -128,6 +129,14 @@ def test_the_container_sees_each_path_of_the_run_once(monkeypatch):
         "--container-mounts=/scratch:/scratch,/data:/data:ro,/usr/lib:/usr/lib,/data/runs/1:/data/runs/1,/a:/b/c/d/e",
         "--container-workdir=/usr/lib",
     ]
+
+
+def test_the_container_sees_what_scoring_reads(tmp_path):
+    entries, data = tmp_path / "own.conf", tmp_path / "data, 2026"
+    entries.touch()
+    data.mkdir()
+    config = load_config(["+sweep=score", "model=distilgpt2", f"score.entries={entries}", f"score.data_dir={data}"])
+    assert {entries, data} <= set(pyxis.inputs_of(config, None))
 
 
 def test_the_suggested_time_follows_the_directives():

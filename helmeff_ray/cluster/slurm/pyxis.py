@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from helmeff_ray.config.schema import Config
+from helmeff_ray.config.score import is_file_name
 from helmeff_ray.config.slurm import Slurm
 from helmeff_ray.errors import InputError
 
@@ -34,6 +35,8 @@ def inputs_of(config: Config, config_dir: str | Path | None) -> list[Path]:
     """The paths that a sweep names, and the caches that `fetch` fills. A model's id or tokenizer may be a path."""
     named = [config_dir, *(config.prompts.path or ()), *map(os.environ.get, _CACHE_VARIABLES)]
     named.append(config.load.workload if config.load else None)
+    if config.score:
+        named += [config.score.data_dir, *filter(is_file_name, config.score.entries)]
     for model in (one for entry in config.model.values() for one in (entry, *entry.variants.values())):
         named += [model.id, model.tokenizer, model.source]
     return [Path(path).expanduser() for path in named if path and os.path.exists(os.path.expanduser(path))]
