@@ -15,6 +15,7 @@ from helmeff_ray.interop.columns import Column
 from helmeff_ray.interop.imported import Imported, ImportedStage, Importer, ImportOptions
 from helmeff_ray.interop.run_table import (
     LOAD_FILE,
+    MODELS_FILE,
     RUN_FILE,
     RUN_RECORD,
     SIDE_FOLDER,
@@ -199,8 +200,8 @@ def _read_load_rows(path: Path) -> Mapping[tuple[str, ...], pa.Table]:
 def trials_beside(path: Path, head: bytes) -> Path | None:
     """For an export's folder, or another of its files."""
     folder = path if path.is_dir() else path.parent
-    is_part = (path / SIDE_FOLDER).is_dir() or path.name in (STAGES_FILE, LOAD_FILE)
-    if not is_part or not (path.is_dir() or is_exported(folder / STAGES_FILE, STAGE_RECORD)):
+    is_of_stages = path.name in (STAGES_FILE, LOAD_FILE) and is_exported(folder / STAGES_FILE, STAGE_RECORD)
+    if not (is_of_stages or path.name == MODELS_FILE or (path / SIDE_FOLDER).is_dir()):
         return None
     return next((folder / name for name in (TRIALS_FILE, STAGES_FILE) if is_exported(folder / name)), None)
 

@@ -7,6 +7,7 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.interop import exported, megatron_log, trial_table
 from helmeff_ray.interop.helm import importers as helm
 from helmeff_ray.interop.imported import Importer
+from helmeff_ray.interop.run_table import MODELS_FILE
 from helmeff_ray.interop.tools import aiperf, guidellm, llmperf, llmservingsim, vllm_bench
 
 # The first that recognizes a path reads it.
@@ -37,7 +38,7 @@ _MAIN_FILES = (
 
 _HEAD_BYTES = 8192
 # They lie beside HELM's runtime files and beside an exported table, and hold no trials.
-_NOT_MEASUREMENTS = ("training_efficiency.json", "cost_models.csv")
+_NOT_MEASUREMENTS = ("training_efficiency.json", MODELS_FILE)
 
 
 def sources_in(path: Path) -> Iterator[tuple[Path, Importer]]:

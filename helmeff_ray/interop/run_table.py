@@ -13,6 +13,8 @@ from helmeff_ray.store.manifest import Manifest, Origin, StageRecord, TargetReco
 from helmeff_ray.store.stages import read_stage
 
 TRIALS_FILE, STAGES_FILE, LOAD_FILE, SIDE_FOLDER = "trials.csv", "stages.csv", "load.csv", "run_files"
+# For people to read. An import fits them again.
+MODELS_FILE = "cost_models.csv"
 # In that folder, for a run that has no row to carry its record.
 RUN_FILE = "run.json"
 TARGET_RECORD, STAGE_RECORD, RUN_RECORD = "target_record", "stage_record", "run_record"

@@ -11,6 +11,7 @@ from helmeff_ray.interop.exported import is_exported
 from helmeff_ray.interop.helm.export import as_helm_model, export_to_helm
 from helmeff_ray.interop.run_table import (
     LOAD_FILE,
+    MODELS_FILE,
     RUN_FILE,
     SIDE_FOLDER,
     STAGE_RECORD,
@@ -27,8 +28,6 @@ from helmeff_ray.store.trials import read_trials
 from helmeff_ray.verbs.answers import choose
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
-_MODELS_FILE = "cost_models.csv"
-
 
 def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
     """Write a run for HELM (`to="helm"`) or for a spreadsheet (`to="csv"`). One row per file or folder written."""
@@ -42,7 +41,7 @@ def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
     if to == "helm" or not manifest.with_stages_or_scores:
         choose(models, None, run_dir)
     notes = [(model.target, model.caveat) for model in models]
-    for path in (folder, *(folder / name for name in (TRIALS_FILE, _MODELS_FILE, STAGES_FILE, LOAD_FILE))):
+    for path in (folder, *(folder / name for name in (TRIALS_FILE, MODELS_FILE, STAGES_FILE, LOAD_FILE))):
         require_outside_runs(path)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,7 +54,7 @@ def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
             ]
         else:
             tables, run = tables_of(source, manifest, trials)
-            tables = {TRIALS_FILE: trials, _MODELS_FILE: _summary(models)} | tables
+            tables = {TRIALS_FILE: trials, MODELS_FILE: _summary(models)} | tables
             written = _write_tables(tables, run, source, folder)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error

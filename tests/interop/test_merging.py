@@ -178,3 +178,9 @@ def test_a_workload_in_memory(given):
 def test_a_workload_in_memory_that_is_none(given, cause):
     with pytest.raises(InputError, match=cause):
         read_workload(InMemory(given), {})
+
+
+def test_every_file_of_an_export_may_be_named_as_a_shell_would(cli, tmp_path):
+    assert cli("export", ROOT / "results/h200", "--to", "csv", "--out", tmp_path / "tables").code == 0
+    (row,) = cli("import", *(tmp_path / "tables").glob("*.csv"), "--out", tmp_path / "run", "--format", "json").json
+    assert (row["trials"], row["stages"], row["gpus"]) == (82, 11, 1)
