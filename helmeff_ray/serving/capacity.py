@@ -202,12 +202,19 @@ def replicas_for_peak(server: Server, peak: Peak, goal: Goal, least: int) -> int
     return enough
 
 
-def latency_curve(calibration: Calibration, lengths: Traffic, limits: Limits | None = None) -> list[dict[str, Any]]:
-    """Simulated stages with their `rate`, from a light load to saturation. Empty if no request fits the server."""
-    saturation = saturation_rate(server_of(calibration), lengths)
+def latency_curve(
+    calibration: Calibration, lengths: Traffic, limits: Limits | None = None, as_capacity: bool = False
+) -> list[dict[str, Any]]:
+    """Simulated stages with their `rate`, from a light load to saturation. Empty if no request fits the server.
+
+    `as_capacity` takes longer, to play the requests of `capacity_of`, so that the two cross a limit at one rate.
+    """
+    server = server_of(calibration)
+    saturation = saturation_rate(server, lengths)
+    count = steady_requests(server, lengths) if as_capacity else _CURVE_REQUESTS
     rows = []
     for rate in (load * saturation for load in _CURVE_LOADS if saturation):
-        traffic = lengths.at_rate(rate, _CURVE_REQUESTS / rate, np.random.default_rng(0))
+        traffic = lengths.at_rate(rate, count / rate, np.random.default_rng(0))
         row = simulate_stage(calibration, traffic, limits or Limits()).row
         rows.append({"rate": rate, **row, "overloaded": False, "simulated": True})
     return rows

@@ -158,9 +158,10 @@ def _add_curves(load: Load, simulators: dict[ShownTarget, servers.StoredTarget])
         owners = [one for one in simulators if mix is load.mixes[0] or any(stage.target is one for stage in mix.stages)]
         if len(load.curves) + len(owners) > most and load.curves:
             continue
+        is_ranked = load.was_asked_for and any(load.goal.limits) and mix is load.mixes[0]
         for target in owners:
             stored = simulators[target]
-            rows = latency_curve(stored.calibration, traffic, load.goal.limits)
+            rows = latency_curve(stored.calibration, traffic, load.goal.limits, as_capacity=is_ranked)
             if load.goal.percentile not in PERCENTILES:
                 rows = [row | _at_other_percentile(stored, traffic, row, load.goal) for row in rows]
             load.curves.append(Curve(target, mix, rows, stored.calibration.check_error))

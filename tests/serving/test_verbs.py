@@ -151,6 +151,14 @@ def test_a_traces_busiest_minute_is_sized_with_its_bursts(probe_run):
     assert sized([0, 0.001]) == (None, None)
 
 
+def test_a_curve_crosses_the_limit_at_the_capacity(calibration):
+    lengths = Traffic(np.array([100, 900]), np.array([20, 60]))
+    curve = latency_curve(calibration, lengths, as_capacity=True)
+    point = curve[len(curve) // 2]
+    found = capacity_of(calibration, lengths, Goal(Limits(token_s=point["token_p95_s"])))
+    assert found.max_rate == pytest.approx(point["rate"], rel=0.02)
+
+
 def test_a_curve_rises_to_saturation(calibration):
     curve = latency_curve(calibration, LENGTHS)
     assert len(curve) == 10 and all(row["simulated"] for row in curve)
