@@ -9,6 +9,8 @@ import os
 import re
 import time
 
+from helmeff_ray.backends.load.connections import make_room_for_connections
+
 _TOKEN_S = 0.01
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 _PAGE = json.dumps({"object": "list", "data": [{"id": "m", "object": "model"}]}).encode()
@@ -70,6 +72,7 @@ def _main(pipe, core):
     if core is not None:
         os.sched_setaffinity(0, {core})
     gc.disable()
+    make_room_for_connections()
     asyncio.run(_serve(pipe))
 
 

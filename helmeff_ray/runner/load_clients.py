@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.backends.api.attempt import Attempt
-from helmeff_ray.backends.load.client import Collected, Share
+from helmeff_ray.backends.load.client import Count, Share
 from helmeff_ray.config.load_test import MAX_REQUESTS_A_STAGE
 from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.executor import Process, WorkerLost
 from helmeff_ray.runner.group import gather
 from helmeff_ray.runner.patience import GiveUp, Patience
-from helmeff_ray.store.stages import as_load_rows
+from helmeff_ray.store.stages import LOAD_ROWS, as_load_rows
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.endpoint import Endpoint
 from helmeff_ray.sweep.traffic import Stage, Traffic
@@ -121,7 +121,8 @@ class Clients:
         most_requests, most_usd = self._affordable(stage)
         if most_requests < 1:
             raise OutOfBudget
-        shares = _shares(stage, most_requests, min(count, stage.concurrency or len(stage.traffic), most_requests))
+        clients = min(count, stage.concurrency or len(stage.traffic), most_requests)
+        shares = _shares(stage, most_requests, clients, self._surcharge_usd)
         processes = self.processes[: len(shares)]
         await gather(
             [one.call("prepare", share) for one, share in zip(processes, shares, strict=True)], _ANSWER_TIMEOUT_S
@@ -131,33 +132,35 @@ class Clients:
         reserved = (most_requests, most_usd) if has_most else (0, 0.0)
         usd_allowed = self._allowance.usd_left
         self._allowance.charge(*reserved)
-        tally = _Tally(processes, self._most_usd)
+        tally = _Tally(processes)
         try:
             (now,) = await gather([processes[0].call("clock")], _ANSWER_TIMEOUT_S)
             await gather([one.call("start", now + _HEAD_START_S) for one in processes], _ANSWER_TIMEOUT_S)
             while not tally.finished:
                 await asyncio.sleep(_POLL_S)
-                on_rows(await tally.collect(_ANSWER_TIMEOUT_S, stop=tally.usd > usd_allowed))
+                await tally.update(_ANSWER_TIMEOUT_S, stop=tally.usd > usd_allowed)
+                on_rows(tally.ended)
         except asyncio.CancelledError:
             with contextlib.suppress(WorkerLost):
-                await tally.collect(_LAST_ANSWER_TIMEOUT_S, stop=True)
+                await tally.update(_LAST_ANSWER_TIMEOUT_S, stop=True)
                 in_flight_usd = (tally.begun - tally.ended) * self._most_usd(*_lengths(stage.traffic)).max()
                 self._allowance.charge(
                     tally.begun - reserved[0], min(most_usd, tally.usd + in_flight_usd) - reserved[1]
                 )
             raise
         self._allowance.charge(tally.begun - reserved[0], tally.usd - reserved[1])
+        rows = await _rows_of(processes)
         if stage.concurrency:
-            is_spent = any(begun >= share.most_requests for begun, share in zip(tally.each_begun, shares, strict=True))
-            return Played(tally.take_rows(), cut_short=is_spent or tally.usd > usd_allowed)
-        return Played(tally.take_rows(), cut_short=tally.begun < len(stage.traffic))
+            is_spent = any(own.begun >= share.most_requests for own, share in zip(tally.counts, shares, strict=True))
+            return Played(rows, cut_short=is_spent or tally.usd > usd_allowed)
+        return Played(rows, cut_short=tally.begun < len(stage.traffic))
 
 
 def _lengths(traffic: Traffic) -> tuple[np.ndarray, np.ndarray]:
     return traffic.prompt_tokens, traffic.output_tokens
 
 
-def _shares(stage: Stage, most_requests: int, clients: int) -> list[Share]:
+def _shares(stage: Stage, most_requests: int, clients: int, surcharge_usd: float) -> list[Share]:
     """Every client takes each nth request, and each nth user."""
     traffic, prefix_seed, shares = stage.traffic, secrets.randbits(64), []
     for number in range(clients):
@@ -165,40 +168,35 @@ def _shares(stage: Stage, most_requests: int, clients: int) -> list[Share]:
         arrivals = None if traffic.arrival_s is None else traffic.arrival_s[own]
         users = stage.concurrency and len(range(stage.concurrency)[own])
         part = replace(stage, traffic=Traffic(traffic.prompt_tokens[own], traffic.output_tokens[own], arrivals))
-        shares.append(Share(replace(part, concurrency=users), len(range(most_requests)[own]), prefix_seed))
+        own_requests = len(range(most_requests)[own])
+        shares.append(Share(replace(part, concurrency=users), own_requests, prefix_seed, surcharge_usd))
     return shares
 
 
+async def _rows_of(processes: list[Process]) -> pa.Table:
+    """Sorted a column at a time, so that a long stage is never in memory twice."""
+    rows = LOAD_ROWS.empty_table()
+    for process in processes:
+        while (some := (await gather([process.call("take_rows")], _ANSWER_TIMEOUT_S))[0]) is not None:
+            rows = pa.concat_tables([rows, as_load_rows(some, "", "")])
+    order = pc.sort_indices(rows["arrival_s"])
+    for index, column in enumerate(rows.schema):
+        rows = rows.set_column(index, column, rows[index].take(order))
+    pa.default_memory_pool().release_unused()
+    return rows
+
+
 class _Tally:
-    """What the clients have handed in."""
+    """How far the clients are. Asking takes next to nothing, since the driver may share a core with them."""
 
-    def __init__(self, processes: list[Process], most_usd: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> None:
-        self._processes, self._most_usd = processes, most_usd
-        self.tables: list[pa.Table] = []
-        self.each_begun, self.ended, self.usd, self.finished = [0] * len(processes), 0, 0.0, False
+    def __init__(self, processes: list[Process]) -> None:
+        self._processes = processes
+        self.counts = [Count()] * len(processes)
+        self.begun, self.ended, self.usd, self.finished = Count()
 
-    @property
-    def begun(self) -> int:
-        return sum(self.each_begun)
-
-    def take_rows(self) -> pa.Table:
-        """Sorted a column at a time, so that a long stage is never in memory twice."""
-        rows, self.tables = pa.concat_tables(self.tables), []
-        order = pc.sort_indices(rows["arrival_s"])
-        for index, column in enumerate(rows.schema):
-            rows = rows.set_column(index, column, rows[index].take(order))
-        pa.default_memory_pool().release_unused()
-        return rows
-
-    async def collect(self, timeout_s: float, stop: bool) -> int:
-        """Returns how many requests have ended so far."""
-        answers: list[Collected] = await gather([one.call("collect", stop) for one in self._processes], timeout_s)
-        self.each_begun = [answer.begun for answer in answers]
-        self.finished = all(answer.finished for answer in answers)
-        for rows in (as_load_rows(answer.rows, "", "") for answer in answers if answer.rows is not None):
-            self.tables.append(rows)
-            self.ended += len(rows)
-            unknown = rows.filter(pc.is_null(rows["cost_usd"]))
-            most = self._most_usd(unknown["prompt_tokens"].to_numpy(), unknown["output_tokens"].to_numpy())
-            self.usd += (pc.sum(rows["cost_usd"]).as_py() or 0.0) + float(most.sum())
-        return self.ended
+    async def update(self, timeout_s: float, stop: bool) -> None:
+        self.counts = await gather([one.call("count", stop) for one in self._processes], timeout_s)
+        self.begun = sum(count.begun for count in self.counts)
+        self.ended = sum(count.ended for count in self.counts)
+        self.usd = sum(count.usd for count in self.counts)
+        self.finished = all(count.finished for count in self.counts)

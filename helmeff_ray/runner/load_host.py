@@ -11,7 +11,9 @@ from helmeff_ray.backends.servers.limits import stated_limits
 from helmeff_ray.runner.hosts import EndpointHost
 
 if TYPE_CHECKING:
-    from helmeff_ray.backends.load.client import Collected, Share
+    import pyarrow as pa
+
+    from helmeff_ray.backends.load.client import Count, Share
 
 
 class LoadHost(EndpointHost):
@@ -35,7 +37,10 @@ class LoadHost(EndpointHost):
     def clock(self) -> float:
         return time.time()
 
-    def collect(self, stop: bool) -> "Collected":
+    def count(self, stop: bool) -> "Count":
         if stop:
             self._in_loop(self._player.stop)
-        return self._in_loop(self._player.collect)
+        return self._in_loop(self._player.count)
+
+    def take_rows(self) -> "pa.Table | None":
+        return self._player.rows.take_some()

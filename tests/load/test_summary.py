@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,8 +13,10 @@ from helmeff_ray.backends.api.dialect import Request
 from helmeff_ray.backends.api.reading import read_exchange
 from helmeff_ray.backends.load.prompts import WordPool
 from helmeff_ray.backends.load.reading import read_ends
+from helmeff_ray.backends.load.rows import Figures, PackedRows
 from helmeff_ray.registry import dialects
 from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.store.stages import as_load_rows
 from helmeff_ray.sweep.traffic import Traffic
 from tests.support.commands import ROOT
 from tests.support.replies import Said, reply
@@ -89,3 +93,28 @@ def test_prompts_share_their_prefix_and_nothing_more():
 def test_a_real_gpus_batch_that_keeps_growing_is_overload_and_a_late_burst_is_not():
     rows = helmeff_ray.stages(ROOT / "results/h200").to_pylist()
     assert [row["stage"] for row in rows if row["overloaded"]] == ["poisson-24"]
+
+
+def test_the_table_of_descriptors_has_grown_before_a_stage():
+    program = (
+        "from helmeff_ray.backends.load.connections import make_room_for_connections as room; "
+        "print(room(), open('/proc/self/status').read().split('FDSize:')[1].split()[0])"
+    )
+    connections, table = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert table > connections > 500
+
+
+def test_packed_rows_come_back_as_they_were():
+    packed, count = PackedRows(), 10_003
+    for number in range(count):
+        packed.add(Figures(number, number + 0.5, 7, 3, None, 1.5, None, 0.25), "ok", None, None)
+    packed.add(Figures(-1, 0, 7, 3, 0.1, 1.5, 2, None), "cut", "why", [0.1, 0.2])
+    *first, last = (row for table in iter(packed.take_some, None) for row in as_load_rows(table, "m", "s").to_pylist())
+    assert [row["arrival_s"] for row in first] == list(range(count))
+    assert (first[-1]["first_token_s"], first[-1]["cached_tokens"], first[-1]["cost_usd"]) == (None, None, 0.25)
+    assert (last["cached_tokens"], last["cost_usd"], last["error"], last["token_times_s"]) == (
+        2,
+        None,
+        "why",
+        [0.1, 0.2],
+    )

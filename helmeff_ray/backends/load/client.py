@@ -2,26 +2,25 @@
 
 import asyncio
 import gc
-import resource
+import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-
-import pyarrow as pa
 
 from helmeff_ray.backends.api.client import Exchange
 from helmeff_ray.backends.api.dialect import Request
 from helmeff_ray.backends.api.reading import read_exchange
 from helmeff_ray.backends.api.worker import ApiWorker
+from helmeff_ray.backends.load.connections import make_room_for_connections
 from helmeff_ray.backends.load.prompts import WordPool
 from helmeff_ray.backends.load.reading import read_ends
+from helmeff_ray.backends.load.rows import Figures, PackedRows
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.measurement import Measurement, Status
 from helmeff_ray.sweep.traffic import Stage
 
 CLIENT_IS_FULL = "not sent: the client has no more connections; raise `ulimit -n`, or load.clients"
-_SPARE_FILES, _MOST_FILES = 128, 2**17
 # A timer wakes up to a millisecond late. Where arrivals are further apart than this, the last one is spent awake.
 _TIMER_S, _LEAST_GAP_TO_STAY_AWAKE_S = 0.001, 0.005
 # A user whose request has failed waits this long, or a dead server would be asked without end.
@@ -35,13 +34,16 @@ class Share:
     stage: Stage
     most_requests: int
     prefix_seed: int
+    # What the server has been seen to bill beyond a request's lengths.
+    surcharge_usd: float = 0.0
 
 
-class Collected(NamedTuple):
-    # Load rows that have ended since the last call. `cost_usd` is null where it is not known.
-    rows: pa.Table | None
-    begun: int
-    finished: bool
+class Count(NamedTuple):
+    begun: int = 0
+    ended: int = 0
+    # Of those that have ended. A request whose bill is not known counts at the most that it can be.
+    usd: float = 0.0
+    finished: bool = False
 
 
 class _Sent(NamedTuple):
@@ -58,13 +60,11 @@ class Player:
         self._worker, self._share, self._stage = worker, share, share.stage
         longest = worker.prompts.own_tokens(int(self._stage.traffic.prompt_tokens.max(initial=1)))
         self._pool = WordPool(share.prefix_seed, longest, asks_for_length=not worker.forces_length)
-        self._most_in_flight = _raised_file_limit() - _SPARE_FILES
-        self._rows: list[dict[str, Any]] = []
+        self._most_in_flight = make_room_for_connections()
+        self.rows = PackedRows()
         self._unread: list[_Sent] = []
         self._in_flight: set[asyncio.Task[Any]] = set()
-        self._begun = 0
-        # Arrow's first conversion imports libraries, which would hold the loop up for a good part of a second.
-        pa.Table.from_pylist([{"arrival_s": 0.0}])
+        self._begun, self._ended, self._usd = 0, 0, 0.0
         # Or collections would walk every object of the libraries, while a request is due.
         gc.collect()
         gc.freeze()
@@ -74,18 +74,19 @@ class Player:
         self._start = time.perf_counter() + at - time.time()
         self._task = asyncio.create_task(self._play())
 
-    def collect(self) -> Collected:
+    def count(self) -> Count:
+        """Once it says that the stage has finished, `rows` is whole."""
         if finished := self._task.done():
             if not self._task.cancelled():
                 self._task.result()
-            self._rows += [self._row(sent, self._read_whole(sent)) for sent in self._unread]
+            for sent in self._unread:
+                self._record(sent, read_exchange(sent.exchange, sent.request, self._worker.dialect).measured)
             self._unread = []
-        rows, self._rows = self._rows, []
-        return Collected(pa.Table.from_pylist(rows) if rows else None, self._begun, finished)
+        return Count(self._begun, self._ended, self._usd, finished)
 
     def stop(self) -> None:
         """No more is begun. What is in flight is waited for."""
-        self._share = Share(self._stage, self._begun, self._share.prefix_seed)
+        self._share = replace(self._share, most_requests=self._begun)
 
     async def _play(self) -> None:
         if self._stage.concurrency:
@@ -139,44 +140,35 @@ class Player:
         request = self._worker.request(text, cell)
         if len(self._in_flight) > self._most_in_flight:
             unsent = _Sent(due, cell, request, Exchange(sent=time.perf_counter(), ended=time.perf_counter()))
-            self._rows.append(self._row(unsent, Measurement(Status.ERROR, CLIENT_IS_FULL)))
+            self._record(unsent, Measurement(Status.ERROR, CLIENT_IS_FULL), was_sent=False)
             return self._now(), False
         sent = _Sent(due, cell, request, await self._worker.post(request, cell))
         if self._stage.keeps_token_times:
             self._unread.append(sent)
             return sent.exchange.ended - self._start, sent.exchange.http_status == 200
         measured = read_ends(sent.exchange, request, self._worker.dialect)
-        self._rows.append(self._row(sent, measured))
+        self._record(sent, measured)
         return sent.exchange.ended - self._start, measured.ok
 
-    def _read_whole(self, sent: _Sent) -> Measurement:
-        return read_exchange(sent.exchange, sent.request, self._worker.dialect).measured
-
-    def _row(self, sent: _Sent, measured: Measurement) -> dict[str, Any]:
+    def _record(self, sent: _Sent, measured: Measurement, was_sent: bool = True) -> None:
         assert sent.exchange.sent is not None
-        sent_s = sent.exchange.sent - self._start
+        sent_s, endpoint = sent.exchange.sent - self._start, self._worker.endpoint
         late_s, ok = sent_s - sent.due, measured.ok
-        keeps_times = ok and self._stage.keeps_token_times and measured.chunk_times_s
-        return {
-            "arrival_s": sent.due,
-            "sent_s": sent_s,
-            "prompt_tokens": measured.prompt_tokens if ok else sent.cell.prompt_tokens,
-            "output_tokens": measured.output_tokens if ok else sent.cell.output_tokens,
-            "first_token_s": None if measured.first_token_s is None else late_s + measured.first_token_s,
-            "runtime_s": late_s + (measured.runtime_s or sent.exchange.ended - sent.exchange.sent),
-            "status": measured.status.value,
-            "error": self._worker.safe_words(measured.error) if measured.error else None,
-            "cached_tokens": measured.cached_tokens,
-            "cost_usd": self._worker.endpoint.billed_usd(measured, was_sent=measured.error != CLIENT_IS_FULL),
-            "token_times_s": [late_s + at for at in measured.chunk_times_s or ()] if keeps_times else None,
-        }
-
-
-def _raised_file_limit() -> int:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
-    try:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    except (ValueError, OSError):
-        return soft
-    return max(soft, wanted)
+        usd = endpoint.billed_usd(measured, was_sent)
+        figures = Figures(
+            arrival_s=sent.due,
+            sent_s=sent_s,
+            prompt_tokens=measured.prompt_tokens if ok else sent.cell.prompt_tokens,
+            output_tokens=measured.output_tokens if ok else sent.cell.output_tokens,
+            first_token_s=None if measured.first_token_s is None else late_s + measured.first_token_s,
+            runtime_s=late_s + (measured.runtime_s or sent.exchange.ended - sent.exchange.sent),
+            cached_tokens=measured.cached_tokens,
+            cost_usd=usd,
+        )
+        # A failing server says the same many times over.
+        error = sys.intern(self._worker.safe_words(measured.error)) if measured.error else None
+        chunk_times_s = measured.chunk_times_s if ok and self._stage.keeps_token_times else None
+        token_times_s = [late_s + at for at in chunk_times_s] if chunk_times_s else None
+        self.rows.add(figures, measured.status.value, error, token_times_s)
+        self._ended += 1
+        self._usd += endpoint.most_usd(sent.cell) + self._share.surcharge_usd if usd is None else usd
