@@ -3,6 +3,7 @@
 python -m benchmarks.load accuracy | memory | vllm | schedule [GUIDELLM_PROGRAM AIPERF_PROGRAM]
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -22,7 +23,7 @@ from helmeff_ray.assets import hub
 from helmeff_ray.cluster.privacy import LOOPBACK_ONLY
 from tests.api.test_real_servers import serving
 from tests.support import batching_server
-from tests.support.commands import HELMEFF, running, start
+from tests.support.commands import HELMEFF, start
 from tests.support.engines import LLAMA, vllm_cpu_environment
 
 PROMPT, OUTPUT = 128, 16
@@ -39,14 +40,17 @@ def words(url, folder, *more):
 def accuracy():
     """The truth is the server's own scheduler, in virtual time, on the arrivals that were due."""
     known = batching_server.Behaviour(step_s=0.02, prefill_token_s=2e-4, sequence_s=1e-3, max_sequences=8)
-    for rate in (6, 14):
+    for rate, seconds in ((6, 180), (14, 40)):
         with batching_server.running(known) as url, tempfile.TemporaryDirectory() as folder:
-            (row,) = helmeff_ray.run(*words(url, folder, f"load.rate={rate}", "load.seconds=40")).to_pylist()
+            (row,) = helmeff_ray.run(*words(url, folder, f"load.rate={rate}", f"load.seconds={seconds}")).to_pylist()
             rows = pyarrow.dataset.dataset(Path(folder, "load")).to_table().sort_by("arrival_s").to_pydict()
         requests = rows["arrival_s"], rows["prompt_tokens"], rows["output_tokens"]
         first, whole = map(np.array, batching_server.true_times(known, *requests))
         truth = [*np.percentile(first, [50, 95]), *np.percentile((whole - first) / (OUTPUT - 1), [50, 95])]
-        errors = ", ".join(f"{name} {row[name] / true - 1:+.1%}" for name, true in zip(FIGURES, truth, strict=True))
+        errors = ", ".join(
+            f"{name} {row[name] / true - 1:+.1%} of {1000 * true:.0f} ms"
+            for name, true in zip(FIGURES, truth, strict=True)
+        )
         print(f"{rate} a second, {'overloaded' if row['overloaded'] else 'below capacity'}: {errors} (target 3%)")
 
 
@@ -54,16 +58,17 @@ def memory():
     for count in (10_000, 100_000):
         with light_server() as (url, _), tempfile.TemporaryDirectory() as folder:
             # Short replies, so that one client keeps up and no backlog is counted.
-            stage = ["load.rate=1000", f"load.seconds={count / 1000}", "load.clients=1", "grid.output_tokens=2"]
+            stage = ["load.rate=800", f"load.seconds={count / 800}", "load.clients=1", "grid.output_tokens=2"]
             driver = start(*words(url, folder, *stage))
-            watched, peaks = psutil.Process(driver.pid), {"driver": 0, "client": 0}
-            while driver.poll() is None and not list(Path(folder).glob("load/*")):
-                for process in running([watched, *watched.children()]):
-                    name = "driver" if process is watched else "client"
-                    peaks[name] = max(peaks[name], process.memory_info().rss)
+            watched, peaks = psutil.Process(driver.pid), {}
+            while driver.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    clients = sum(client.memory_info().rss for client in watched.children())
+                    phase = "while it plays" if clients else "in the closing summary and report"
+                    peaks[phase] = max(peaks.get(phase, 0), watched.memory_info().rss + clients)
                 time.sleep(0.05)
             driver.communicate()
-        print(f"{count:,} requests: " + ", ".join(f"{name} {peak / 2**20:.0f} MiB" for name, peak in peaks.items()))
+        print(f"{count:,} requests: " + ", ".join(f"{peak / 2**20:.0f} MiB {phase}" for phase, peak in peaks.items()))
 
 
 def _ours(url, folder, rate, count):
@@ -111,20 +116,20 @@ def _share_on_time(client, rate, seconds=4):
     return (np.searchsorted(offsets, offsets + 0.005) - np.arange(count)).max() / count
 
 
+def _highest_rate_held(client):
+    """It rises by a quarter each time, until three tries in a row miss."""
+    held, rate = 0, 50
+    while any(_share_on_time(client, rate) >= 0.99 for _ in range(3)):
+        held, rate = rate, round(rate * 1.25)
+    return held
+
+
 def schedule():
-    """Each client and all its processes get one core. The rate doubles until it fails twice, and then tries between."""
+    """Each client and all its processes get one core."""
     os.sched_setaffinity(0, {0})
     held = {}
     for client in [_ours, _vllm_bench_serve, *([_guidellm, _aiperf] if sys.argv[2:] else [])]:
-
-        def holds(rate, client=client):
-            return any(_share_on_time(client, rate) >= 0.99 for _ in range(2))
-
-        rate = 100
-        while holds(rate):
-            rate *= 2
-        below = (step for step in (round(rate / 2**0.5), rate // 2) if step == rate // 2 >= 100 or holds(step))
-        held[client.__name__] = next(below, 0)
+        held[client.__name__] = _highest_rate_held(client)
         print(f"{client.__name__[1:]}: {held[client.__name__]} a second", flush=True)
     ours = held.pop("_ours")
     print(f"ours / the best other tool: {ours / max(*held.values(), 1):.1f} (target 2)")
