@@ -53,7 +53,11 @@ def checked_config(target: Target) -> dict[str, Any]:
         raise InputError(f"architecture.{name} is not a field of {model_type}. {suggest(name, known)}")
     built = read_architecture(AutoConfig.for_model(model_type, **fields).to_dict())
     assert target.architecture is not None and built is not None
-    for name, value in asdict(target.architecture).items():
+    stated = asdict(target.architecture)
+    if "qk_rope_head_dim" in fields:
+        # Latent attention states its heads in parts, and transformers calls the rotated part head_dim.
+        del stated["head_size"]
+    for name, value in stated.items():
         if getattr(built, name) != value:
             raise InputError(
                 f"transformers would build this architecture with {name}={getattr(built, name)}, "

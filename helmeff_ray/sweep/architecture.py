@@ -77,8 +77,7 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture | None:
         hidden=hidden,
         heads=heads,
         kv_heads=_field(config, "num_key_value_heads") or (1 if config.get("multi_query") else heads),
-        # Under latent attention, transformers takes the rotated part for the head's size.
-        head_size=_field(config, "head_dim", "d_kv", "qk_rope_head_dim") or hidden // heads,
+        head_size=_field(config, "head_dim", "d_kv") or hidden // heads,
         ffn=ffn or 4 * hidden,
         vocabulary=vocabulary,
         gated_mlp=model_type not in _PLAIN_MLP or str(config.get("feed_forward_proj")).startswith("gated"),

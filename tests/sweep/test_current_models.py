@@ -8,6 +8,7 @@ import yaml
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.transformers.backend import TransformersBackend
 from helmeff_ray.resources import shipped
+from helmeff_ray.sweep.architecture import read_architecture
 from helmeff_ray.sweep.catalog import catalog
 from helmeff_ray.sweep.target import Target
 
@@ -67,6 +68,11 @@ def shrunken(name):
 def test_every_model_of_the_group_has_a_published_size():
     group = yaml.safe_load((shipped("conf") / "model" / "current.yaml").read_text())
     assert sorted(group["defaults"]) == sorted(PUBLISHED)
+
+
+def test_the_stored_head_size_of_latent_attention_is_the_released_one():
+    """A resume compares it with that of the run's earlier start."""
+    assert read_architecture(unquantized("deepseek_v3")).head_size == 7168 // 128
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
