@@ -37,6 +37,8 @@ from helmeff_ray.sweep.traffic import Stage, Traffic
 _EVENTS_PER_S, _EVENTS_A_REQUEST = 12_000, 12
 _USERS_A_CLIENT = 256
 _ANSWER_TIMEOUT_S = 120
+# A KV cache takes the memory that is free when its server starts, which varies a little.
+_LIMIT_TOLERANCE = 0.05
 _SPENT = "its share of the budget is spent"
 
 
@@ -133,9 +135,22 @@ class LoadJob(ServiceJob):
         (self._cores,) = await gather([first.call("cores")], _ANSWER_TIMEOUT_S)
         if endpoint and not endpoint.is_paid:  # A provider has no such pages.
             (stated,) = await gather([first.call("limits", access.key)], _ANSWER_TIMEOUT_S)
+            self._require_same_server(stated)
             self._note_limits(stated)
             self._context_tokens = min(filter(None, [self._context_tokens, stated.get("context_tokens")]), default=None)
         self._note_limits(self._stated_limits)
+
+    def _require_same_server(self, stated: dict[str, int]) -> None:
+        """The stages of a server that was started again with other limits would be calibrated as one server's."""
+        if not self.record.stages:
+            return
+        for name, before in self.record.limits.model_dump(exclude_none=True).items():
+            now = stated.get(name, before)
+            if name not in self._stated_limits and not math.isclose(now, before, rel_tol=_LIMIT_TOLERANCE):
+                raise GiveUp(
+                    f"its server's {name} was {before:,} in the stored stages, and is now {now:,}. "
+                    "Start it as it was, or give another run_dir"
+                )
 
     async def _play_all(self, clients: Clients, access: Access) -> Ending:
         # Reading earlier stages takes a while, in which other targets' clients must still be served.

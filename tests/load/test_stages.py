@@ -49,6 +49,23 @@ def test_stages_are_stored_apart_from_trials_and_never_repeated(cli, tmp_path):
     assert cli("status", tmp_path).code == 0
 
 
+def test_stages_are_not_added_once_the_server_has_other_limits(cli, tmp_path):
+    props, run = tmp_path / "props.json", tmp_path / "run"
+    with batching_server.running(Behaviour(props_file=str(props))) as url:
+
+        def play(slots, rates):
+            props.write_text(json.dumps({"total_slots": slots}))
+            return cli(*SMALL, *at(url), f"load.rate={rates}", f"run_dir={run}")
+
+        assert play(16, [4]).code == 0
+        refused = play(8, [4, 6])
+        assert refused.code != 0 and "max_sequences was 16 in the stored stages, and is now 8" in refused.err
+        record = manifest(run)["targets"]["api"]
+        assert list(record["stages"]) == ["poisson-4"] and record["limits"]["max_sequences"] == 16
+        assert play(16, [4, 6]).code == 0
+    assert list(manifest(run)["targets"]["api"]["stages"]) == ["poisson-4", "poisson-6"]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

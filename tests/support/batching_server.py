@@ -38,6 +38,8 @@ class Behaviour:
     # It dies at this request, if that file is not there yet, and makes the file.
     dies_at: int = 0
     death_mark: str = ""
+    # If this file is there, /props answers with it, as llama.cpp states its limits.
+    props_file: str = ""
 
     def flags(self):
         return [f"--{name.replace('_', '-')}={value}" for name, value in asdict(self).items() if value != ""]
@@ -154,6 +156,9 @@ class Server:
     async def models(self, request):
         return web.json_response({"data": [{"id": "m", "max_model_len": self._known.context_tokens}]})
 
+    async def props(self, request):
+        return web.FileResponse(self._known.props_file) if self._known.props_file else web.Response(status=404)
+
 
 def _event(message):
     return f"data: {json.dumps(message)}\n\n".encode()
@@ -199,4 +204,5 @@ if __name__ == "__main__":
     server, app = Server(Behaviour(**options)), web.Application(client_max_size=2**26)
     app.router.add_post("/v1/{route:(chat/)?completions}", server.complete)
     app.router.add_get("/v1/models", server.models)
+    app.router.add_get("/props", server.props)
     web.run_app(app, **address, access_log=None, print=None, backlog=4096, shutdown_timeout=0.1)
