@@ -39,8 +39,13 @@ def check_engine_options(targets: Sequence[Target]) -> None:
         if spec.extra and importlib.util.find_spec(spec.extra) is None:
             notes.append((target.name, f"its engine options are not checked, as {spec.name} is not installed here"))
             continue
+        # The options of transformers include the fields of the model's config.
+        model_type = "" if spec.extra else target.model_config.get("model_type")
+        if model_type is None:
+            notes.append((target.name, "its engine options are not checked, as its config.json could not be read"))
+            continue
         try:
-            known = _known_options(spec.options_path, "" if spec.extra else str(target.model_config.get("model_type")))
+            known = _known_options(spec.options_path, str(model_type))
         except (ChildDied, TimeoutError) as error:
             notes.append((target.name, f"its engine options are not checked, as {spec.name} fails here ({error})"))
             continue

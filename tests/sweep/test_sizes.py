@@ -127,6 +127,11 @@ def test_the_other_engines_options_are_checked_too(cli):
     assert "Did you mean attn_implementation?" in cli("plan", "model.distilgpt2.engine.atn_implementation=eager").err
 
 
+def test_options_are_not_refused_for_want_of_the_models_config(cli):
+    result = cli("plan", "model.m.id=nobody/absent", "model.m.backend=transformers", "model.m.engine.n_layer=2")
+    assert result.code == 0 and "engine options are not checked" in result.err
+
+
 def test_windows_and_state_space_layers_hold_less_than_attention():
     windowed = anatomy_of(LLAMA | {"model_type": "mistral", "sliding_window": 32})
     assert sum(tensors.values(1000, tp=1) for tensors in windowed.cache) == 3 * 2 * 2 * 64 * 32
