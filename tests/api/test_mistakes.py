@@ -1,6 +1,8 @@
 """One test for each mistake that another benchmarking tool has made."""
 
 import json
+import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -40,7 +42,9 @@ def test_a_one_token_prompt_is_not_emptied_by_special_tokens(provider):
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
-def test_without_a_tokenizer_the_servers_count_steers_the_length(provider, name):
+def test_without_a_tokenizer_the_servers_count_steers_the_length(provider, name, monkeypatch):
+    # T5 splits some of the words, so its count of a prompt varies by about 2 tokens with the words drawn.
+    monkeypatch.setattr("helmeff_ray.backends.api.prompts.random", SimpleNamespace(Random=lambda: random.Random(0)))
     provider.count = counter(name)
     rows = measure(provider.words(), (1, 1), (1000, 1), (500, 1))
     assert rows[-1].prompt_tokens == pytest.approx(500, abs=5)
