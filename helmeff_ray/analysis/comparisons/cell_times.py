@@ -9,13 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from helmeff_ray.analysis.comparisons.measured import Measured
-from helmeff_ray.analysis.fits.samples import Floats
+from helmeff_ray.analysis.fits.samples import TRIMMING_COST, Floats
 from helmeff_ray.sweep.cells import Cell
 
 # Bounds the work on an imported log in which every request has a shape of its own.
 _MOST_CELLS = 2000
-# How much wider the interquartile mean's standard error is than the mean's, for normal noise.
-_TRIMMING_COST = 1.1
 # One cell's variance counts towards that of its neighbours up to this many times their median, so a spike stays local.
 _MOST_POOLED_VARIANCE = 6
 # For normal errors: the standard deviation over the mean absolute error, and the 95% margin over the deviation.
@@ -92,7 +90,7 @@ def _centres(run: Measured) -> dict[Cell, _Time]:
         variance = max(variances.get(cell, 0), by_output.get(cell.output_tokens, 0), overall)
         cut = (len(values) + 1) // 4
         centre = float(values[cut : len(values) - cut].mean())
-        times[cell] = _Time(centre, noise=_TRIMMING_COST * math.sqrt(variance / len(values)))
+        times[cell] = _Time(centre, noise=TRIMMING_COST * math.sqrt(variance / len(values)))
     return times
 
 

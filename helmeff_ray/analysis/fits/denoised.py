@@ -22,10 +22,11 @@ from helmeff_ray.analysis.fits.floor_parts import (
     floor_runtime_s,
     separable_totals,
 )
+from helmeff_ray.analysis.fits.outline import outline_of
 from helmeff_ray.analysis.fits.regimes import Split, change_in, two_modes
 from helmeff_ray.analysis.fits.samples import MOST_CELLS, Floats, Samples, TooLittleData
 from helmeff_ray.analysis.fits.streams import Speculation, Stream, Streams
-from helmeff_ray.analysis.fits.surface import Surface, outline_of
+from helmeff_ray.analysis.fits.surface import Surface
 
 # From the numbers of some samples, in rising order, to their streams.
 StreamReader = Callable[[NDArray[np.intp]], list[Stream]]
@@ -49,8 +50,6 @@ class Floor:
     unexplained_luck: bool = False
     modes: Split | None = None
     change: Split | None = None
-    # Whether the faster requests were fitted alone, since the others had the faster first tokens.
-    faster_alone: bool = False
     # Whether a first chunk is usually a single token, and so shows prefill alone.
     single_first_tokens: bool = False
 
@@ -84,7 +83,6 @@ def find_floor(samples: Samples, read_streams: StreamReader | None = None, check
         unexplained_luck=parts.decode.unexplained_luck,
         modes=modes,
         change=change,
-        faster_alone=faster_alone,
         single_first_tokens=rates is not None and bool(np.quantile(rates.first_chunk[rates.long], 0.25) <= 1),
     )
 

@@ -6,8 +6,9 @@ from scipy import special
 from helmeff_ray.analysis.fits.context import LEAST_ERROR, fit_with_slopes, noise_variance, unseen_slopes
 from helmeff_ray.analysis.fits.gaps import bends, gap_errors, hidden_steps, step_heights
 from helmeff_ray.analysis.fits.least_squares import LEAST_FREEDOM, Fit, reweigh
+from helmeff_ray.analysis.fits.outline import outline_of
 from helmeff_ray.analysis.fits.samples import MOST_CELLS, CellTimes, Floats, Samples, TooLittleData, summarize
-from helmeff_ray.analysis.fits.surface import Surface, outline_of, separates
+from helmeff_ray.analysis.fits.surface import Surface, separates
 
 # A few cells cannot show how far a device strays from the model. It is taken to stray as the A100 logs do, with
 # the weight of this many cells. The weight is a judgement, as is every constant below but the quantile.

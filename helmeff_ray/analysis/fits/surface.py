@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from helmeff_ray.analysis.fits.outline import Outline
-from helmeff_ray.analysis.fits.outline import outline_of as outline_of
 from helmeff_ray.analysis.fits.samples import Floats
 
 # Outside the measured range the data cannot give an error. These standard deviations, per doubling beyond it
