@@ -49,6 +49,7 @@ def test_stages_are_stored_apart_from_trials_and_never_repeated(cli, tmp_path):
     assert cli("status", tmp_path).code == 0
 
 
+@pytest.mark.cluster
 def test_stages_are_not_added_once_the_server_has_other_limits(cli, tmp_path):
     props, run = tmp_path / "props.json", tmp_path / "run"
     with batching_server.running(Behaviour(props_file=str(props))) as url:
