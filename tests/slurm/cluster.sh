@@ -58,7 +58,8 @@ for number in 1 2; do
         ip link set lo up && ip addr add "198.51.100.1$0/24" dev eth0 && ip link set eth0 up
         slurmd -D -N "n$0" &
         wait' "$number" &
-    until [[ $(readlink "/proc/$!/ns/net") != $(readlink /proc/self/ns/net) ]]; do sleep 0.05; done
+    # Until the node has its own network, its eth0 would land in the controller's.
+    while [[ /proc/$!/ns/net -ef /proc/self/ns/net ]]; do sleep 0.05; done
     ip link add "to-n$number" type veth peer name eth0 netns $!
     ip link set "to-n$number" master cluster up
 done
