@@ -1,7 +1,6 @@
 """The part of a page that is about single requests: its plain HTML, and what its script starts from."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 from helmeff_ray import units
@@ -12,7 +11,7 @@ from helmeff_ray.analysis.models.host import host_warning
 from helmeff_ray.analysis.models.summary import summary_rows
 from helmeff_ray.reporting.answers import Candidate, answer_rows, ask, common_lengths, opening_request
 from helmeff_ray.reporting.failures import Count
-from helmeff_ray.reporting.prices import prices_note
+from helmeff_ray.reporting.prices import prices_note, rates_for_script
 from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
 from helmeff_ray.reporting.verdict import LEVEL_RATIO, verdict_of
 
@@ -111,7 +110,7 @@ class Calculator:
             "run": one.target.run.name,
             "flags": one.flags,
             "cells": one.cells,
-            "rates": asdict(one.target.rates),
+            "rates": rates_for_script(one.target.rates),
             "points": one.points,
             "levels": list(_levels(one)),
             # The same model on dedicated hardware.

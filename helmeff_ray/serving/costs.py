@@ -1,7 +1,8 @@
 """What a target's capacity costs, and from what volume it is cheaper than a priced API."""
 
 import math
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,23 +13,33 @@ from helmeff_ray.sweep.traffic import Traffic
 _HOUR_S, _DAY_S, _MILLION = 3600, 86_400, 1e6
 
 
-class MeanRequest(NamedTuple):
+@dataclass(frozen=True)
+class MeanRequest:
     prompt_tokens: float
     output_tokens: float
+    traffic: Traffic
 
     @classmethod
     def of(cls, lengths: Traffic) -> Self:
-        parts = (lengths.prompt_tokens, lengths.output_tokens)
-        return cls(*(float(np.average(part, weights=lengths.counts)) for part in parts))
+        prompt, output = (
+            float(np.average(part, weights=lengths.counts)) for part in (lengths.prompt_tokens, lengths.output_tokens)
+        )
+        return cls(prompt, output, lengths)
+
+    @property
+    def tokens(self) -> float:
+        return self.prompt_tokens + self.output_tokens
 
     def usd_by_the_token(self, rates: Rates) -> float | None:
-        if rates.usd_per_prompt_token is None or rates.usd_per_output_token is None:
+        """The mean of the requests' prices, since each request falls in a tier of its own."""
+        if rates.token_price is None:
             return None
-        return self.prompt_tokens * rates.usd_per_prompt_token + self.output_tokens * rates.usd_per_output_token
+        each_usd = rates.token_price.of(self.traffic.prompt_tokens, self.traffic.output_tokens)
+        return float(np.average(each_usd, weights=self.traffic.counts))
 
     def per_million(self, usd: float | None, suffix: str = "") -> dict[str, float | None]:
         """The whole cost of one request, spread over all its tokens, and over its output alone."""
-        spread = {"tokens": sum(self), "output_tokens": self.output_tokens}
+        spread = {"tokens": self.tokens, "output_tokens": self.output_tokens}
         return {
             f"usd_per_million_{name}{suffix}": None if usd is None else _MILLION * usd / tokens
             for name, tokens in spread.items()
@@ -54,14 +65,14 @@ def unit_costs(capacity: Capacity | None, rates: Rates, request: MeanRequest) ->
     return row
 
 
-def fleet_costs(rate: float | None, replicas: int | None, rates: Rates, request: MeanRequest) -> dict[str, Any]:
-    """Whole replicas are paid for, whether the rate fills them or not."""
+def fleet_costs(mean_rate: float | None, replicas: int | None, rates: Rates, request: MeanRequest) -> dict[str, Any]:
+    """An API bills the requests that arrive, at a trace's mean rate. Replicas sized for its peak are paid all day."""
     usd_per_s = None
-    if rate and (by_the_token := request.usd_by_the_token(rates)) is not None:
-        usd_per_s = rate * by_the_token
+    if mean_rate and (by_the_token := request.usd_by_the_token(rates)) is not None:
+        usd_per_s = mean_rate * by_the_token
     elif replicas and rates.usd_per_s is not None:
         usd_per_s = replicas * rates.usd_per_s
-    each_usd = usd_per_s / rate if rate and usd_per_s is not None else None
+    each_usd = usd_per_s / mean_rate if mean_rate and usd_per_s is not None else None
     return {
         "gpus": replicas * rates.gpus if replicas and rates.gpus else None,
         "usd_per_hour": None if usd_per_s is None else usd_per_s * _HOUR_S,
@@ -70,13 +81,20 @@ def fleet_costs(rate: float | None, replicas: int | None, rates: Rates, request:
 
 
 def break_even(
-    capacity: Capacity | None, rates: Rates, request: MeanRequest, api: tuple[str, float] | None
+    capacity: Capacity | None,
+    rates: Rates,
+    request: MeanRequest,
+    api: tuple[str, float] | None,
+    peak_to_mean: float = 1,
 ) -> dict[str, Any]:
-    """`api` is a name and the price of one request. No rate is given where a full replica costs more than that."""
+    """`api` is a name and the price of one request. The break-even rate is a mean rate.
+
+    There is none where the API is cheaper even for as much traffic as one replica can serve at its peak.
+    """
     name = rate = None
     if api and capacity and capacity.max_rate and rates.usd_per_s is not None:
         name, each_usd = api
-        if rates.usd_per_s < capacity.max_rate * each_usd:
+        if rates.usd_per_s < capacity.max_rate / peak_to_mean * each_usd:
             rate = rates.usd_per_s / each_usd
-    tokens_per_day = None if rate is None else rate * sum(request) * _DAY_S
+    tokens_per_day = None if rate is None else rate * request.tokens * _DAY_S
     return {"break_even_against": name, "break_even_rate": rate, "break_even_tokens_per_day": tokens_per_day}

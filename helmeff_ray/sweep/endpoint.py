@@ -6,6 +6,8 @@ from datetime import date
 from typing import Any
 from urllib.parse import urlsplit
 
+import numpy as np
+
 from helmeff_ray.config.prices import TokenPrice
 from helmeff_ray.config.schema import Model
 from helmeff_ray.registry import dialect_of_route
@@ -14,10 +16,10 @@ from helmeff_ray.sweep.cells import Cell, Fate
 from helmeff_ray.sweep.measurement import Measurement
 
 OWN_KEY_VARIABLE = "HELMEFF_API_KEY"
-# A prompt token that the provider writes to its cache costs this much more, at Anthropic and at OpenAI.
-_CACHE_WRITE_SURCHARGE = 0.25
-# Room for that or for a tokenizer that is less thrifty than ours, and for a chat template.
+# Room for cache writes or a tokenizer that is less thrifty than ours, and for a chat template.
 _PROMPT_ALLOWANCE, _TEMPLATE_ALLOWANCE = 1.5, 128
+# Once the server has counted a prompt of ours, later ones come at least this close to the length asked.
+_CALIBRATED_ALLOWANCE = 1.1
 # Such a request was refused before any work.
 _UNBILLED_HTTP_STATUSES = range(300, 500)
 
@@ -46,33 +48,34 @@ class Endpoint:
     def host(self) -> str:
         return urlsplit(self.url).netloc
 
-    def usd(self, prompt_tokens: int, output_tokens: int, cache_write_tokens: int) -> float | None:
-        billed_prompt_tokens = prompt_tokens + _CACHE_WRITE_SURCHARGE * cache_write_tokens
-        return self.price.of(billed_prompt_tokens, output_tokens) if self.price else None
-
     def billed_usd(self, measured: Measurement, was_sent: bool, completions: int = 1) -> float | None:
         """None without a price, and where it is not known, as for a stream that was cut."""
         if self.price is None:
             return None
         if measured.prompt_tokens:
             output_tokens = (measured.output_tokens or 0) * completions
-            return self.usd(measured.prompt_tokens, output_tokens, measured.cache_write_tokens or 0)
+            cached, written = measured.cached_tokens or 0, measured.cache_write_tokens or 0
+            return float(self.price.of(measured.prompt_tokens, output_tokens, cached, written))
         return 0.0 if not was_sent or measured.http_status in _UNBILLED_HTTP_STATUSES else None
 
-    def most_usd(self, cell: Cell) -> float:
+    def most_usd(self, cell: Cell, calibrated: bool = True) -> float:
         """The most that one request of this cell should cost; 0 without a price."""
-        return float(self.most_usd_of(cell.prompt_tokens, cell.output_tokens * cell.completions))
+        return float(self.most_usd_of(cell.prompt_tokens, cell.output_tokens * cell.completions, calibrated))
 
-    def most_usd_of(self, prompt_tokens: Any, output_tokens: Any) -> Any:
-        """Of numbers, or of arrays."""
-        prompt = _PROMPT_ALLOWANCE * prompt_tokens + _TEMPLATE_ALLOWANCE
-        return self.price.of(prompt, output_tokens) if self.price else 0.0
+    def most_usd_of(self, prompt_tokens: Any, output_tokens: Any, calibrated: bool = True) -> Any:
+        """Of numbers, or of arrays. A length that the server has not confirmed may reach a dearer tier."""
+        if self.price is None:
+            return 0.0
+        longest = _PROMPT_ALLOWANCE * prompt_tokens + _TEMPLATE_ALLOWANCE
+        likely = _CALIBRATED_ALLOWANCE * prompt_tokens + _TEMPLATE_ALLOWANCE
+        fresh, output, _, write = self.price.usd_per_token(likely if calibrated else longest)
+        return np.maximum(longest * fresh, likely * write) + output_tokens * output
 
     @property
     def is_paid(self) -> bool:
         """By its price. Without one, a host elsewhere that has TLS or a key of its own is taken to be."""
         if self.price:
-            return self.price.of(1, 1) > 0
+            return bool(self.price.of(1, 1) > 0)
         return (self.key_required or self.url.startswith("https")) and not _is_local(self.url)
 
 

@@ -111,7 +111,8 @@ def _given_mix(question: LoadQuestion, load: Load) -> Mix | None:
         traffic = servers.traffic_from(question.workload, question.columns, needs_times=False)
     load.warnings += warnings
     name, _ = workload_origin(question.workload)
-    return Mix(Lengths(*MeanRequest.of(traffic)), workload=name, traffic=traffic)
+    mean = MeanRequest.of(traffic)
+    return Mix(Lengths(mean.prompt_tokens, mean.output_tokens), workload=name, traffic=traffic)
 
 
 def _stages(targets: list[ShownTarget], load: Load) -> Iterator[MeasuredStage]:

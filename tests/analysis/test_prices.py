@@ -123,7 +123,7 @@ def test_an_endpoint_is_priced_by_the_hour_or_says_why_not(ask, tmp_path):
 def test_one_side_of_a_token_price_replaces_that_side_only():
     model = on(None, price=TokenPrice(input_usd_per_million=1, output_usd_per_million=4, date="2026-01"))
     rates = PriceList({}, {"m": Price(output_usd_per_million=9)})(model)
-    assert (rates.usd_per_prompt_token, rates.usd_per_output_token, rates.price_date) == (1e-6, 9e-6, None)
+    assert (rates.token_price.of(1e6, 0), rates.token_price.of(0, 1e6), rates.price_date) == (1, 9, None)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.analysis.fits.surface import Prediction
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.config.prices import Price
+from helmeff_ray.config.prices import Price, TokenPrice
 
 _SECONDS_PER_HOUR, _MILLION = 3600, 1e6
 
@@ -20,25 +20,35 @@ class Rates:
 
     gpus: int | None = None
     usd_per_s: float | None = None
-    usd_per_prompt_token: float | None = None
-    usd_per_output_token: float | None = None
+    token_price: TokenPrice | None = None
     price_date: str | None = None
     watts: float | None = None
     energy_source: str | None = None
     price_source: str | None = None
 
+    @property
+    def usd_per_output_token(self) -> float | None:
+        return self.token_price.output_usd_per_million / _MILLION if self.token_price else None
+
     def labels(self) -> dict[str, Any]:
         return {"price_date": self.price_date, "price_source": self.price_source, "energy_source": self.energy_source}
 
     def figures(
-        self, answer: Prediction, prompt: Floats, output: Floats, batch_size: int = 1, completions: int = 1
+        self,
+        answer: Prediction,
+        prompt: Floats,
+        output: Floats,
+        batch_size: int = 1,
+        completions: int = 1,
+        cached: Floats | float = 0,
+        cache_write: Floats | float = 0,
     ) -> dict[str, NDArray[Any]]:
         """The runtime is the whole batch's; GPU-seconds, dollars and energy are one request's share. NaN is unknown."""
         share = answer.runtime_s / batch_size
-        if self.usd_per_prompt_token is None or self.usd_per_output_token is None:
-            cost = share * _or_nan(self.usd_per_s)
+        if self.token_price:
+            cost = self.token_price.of(prompt, output * completions, cached, cache_write)
         else:
-            cost = prompt * self.usd_per_prompt_token + output * completions * self.usd_per_output_token
+            cost = share * _or_nan(self.usd_per_s)
         return {
             "runtime_s": answer.runtime_s,
             "low_s": answer.low_s,
@@ -70,9 +80,8 @@ def rates_of(model: CostModel, price: Price) -> Rates:
     devices = model.gpus or 1
     rates = Rates(gpus=model.gpus or None)
     dated = replace(rates, price_date=price.date, price_source=price.source)
-    if price.input_usd_per_million is not None and price.output_usd_per_million is not None:
-        per_prompt, per_output = price.input_usd_per_million / _MILLION, price.output_usd_per_million / _MILLION
-        rates = replace(dated, usd_per_prompt_token=per_prompt, usd_per_output_token=per_output)
+    if token_price := price.token_price():
+        rates = replace(dated, token_price=token_price)
     elif price.usd_per_hour is not None:
         rates = replace(dated, usd_per_s=price.usd_per_hour * devices / _SECONDS_PER_HOUR)
     if model.watts:

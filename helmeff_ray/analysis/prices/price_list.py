@@ -46,7 +46,7 @@ class PriceList:
                 if not naming_target([name], model):
                     yield f"the price of {name} does not apply, since {_why_no_gpus(model)}"
         price = self.price_of(model)
-        if (price.input_usd_per_million is None) != (price.output_usd_per_million is None):
+        if price.has_token_rates and not price.token_price():
             yield "its price by the token is not used, since it needs input_usd_per_million and output_usd_per_million"
 
 

@@ -203,8 +203,8 @@ function answerOf(target, request) {
   const high = margin === null ? null : runtime + margin;
   const { rates } = target;
   const share = (rate) => (rate === null ? null : rate * (runtime / request.batch_size));
-  const byToken = request.prompt * rates.usd_per_prompt_token + request.output * request.completions * rates.usd_per_output_token;
-  const cost = rates.usd_per_prompt_token === null ? share(rates.usd_per_s) : byToken;
+  const tier = rates.tiers.findLast(({ above }) => request.prompt > above);
+  const cost = tier ? request.prompt * tier.input + request.output * request.completions * tier.output : share(rates.usd_per_s);
   return { target, runtime, low: high && runtime ** 2 / high, high, extrapolated, cost, energy: share(rates.watts) };
 }
 

@@ -8,7 +8,7 @@ function axesText({ batch_size, completions }) {
 const requestText = (request) => `${fixed(request.prompt)} prompt and ${fixed(request.output)} output tokens${axesText(request)}`;
 
 function logMargin(answer, measure) {
-  if (measure === "cost" && answer.target.rates.usd_per_prompt_token !== null) return 0;
+  if (measure === "cost" && answer.target.rates.tiers.length) return 0;
   return answer.high === null ? null : Math.log(answer.high / answer.runtime);
 }
 
