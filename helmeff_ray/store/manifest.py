@@ -71,6 +71,9 @@ class StageRecord(Record):
     shared_prefix: float = 0.0
     # Stands for the lengths and times that were asked for, so that a resume can tell another workload.
     asked: str | None = None
+    # The mean lengths that its successful requests asked for. None where that is not known.
+    asked_prompt_tokens: float | None = None
+    asked_output_tokens: float | None = None
     # Whether the client fell behind, so that its times are partly the client's own.
     client_limited: bool = False
     clients: int | None = None
