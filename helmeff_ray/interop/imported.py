@@ -44,6 +44,8 @@ class Imported:
     pp: int | None = None
     dtype: str | None = None
     device: str | None = None
+    # The rest of its set-up, such as `quantization` and `kv_cache_dtype`.
+    engine_settings: dict[str, Any] = field(default_factory=dict)
     helm_name: str | None = None
     # A cost model in HELM's format, where there are no trials.
     helm_model: dict[str, Any] | None = None
@@ -55,10 +57,14 @@ class Imported:
     side_files: Path | None = None
     # From the user's flags. Its times are multiplied by `scale` when it is stored.
     scale: float = 1
+    is_scale_given: bool = False
+    # What its file said, before --arch.
+    stated_architecture: Architecture | None = None
     gpus: int | None = None
     # Warnings about this target, and about the file that it came from.
     notes: list[str] = field(default_factory=list)
     source_notes: list[str] = field(default_factory=list)
+    notes_of_other_sources: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -77,8 +83,8 @@ class ImportOptions:
 class Importer:
     """One format. `registry.IMPORTERS` lists them all."""
 
-    # Given a path and the first bytes of its file; none for a folder.
-    recognizes: Callable[[Path, bytes], bool]
+    # For a log or a folder: given the path and the first bytes of its file. A JSON format has `matches` instead.
+    recognizes: Callable[[Path, bytes], bool] | None
     read: Callable[[Path, ImportOptions], list[Imported]]
     # Of the files to take from a folder.
     suffixes: tuple[str, ...] = ()
@@ -86,3 +92,7 @@ class Importer:
     complete: Callable[[Imported, Path, Callable[[], Catalog]], None] | None = None
     # Whether it uses `ImportOptions.shape`.
     takes_shape: bool = False
+    # Given the first record of a JSON or JSON Lines file, parsed.
+    matches: Callable[[dict[str, Any]], bool] | None = None
+    # Patterns for the names of other files that its tool writes into the same folder. They are not imported.
+    companions: tuple[str, ...] = ()

@@ -90,6 +90,7 @@ def _join(first: Imported, later: Imported, source: Path) -> None:
         first.trials = pa.concat_tables([first.trials, later.trials], promote_options="permissive")
     first.stages |= named_beside(first.stages, later.stages, later.is_named, f"{source}: {first.name}")
     first.notes += later.notes
+    first.notes_of_other_sources += later.source_notes
     first.caveats += later.caveats
     first.notes.append("several files name it, and are taken to be of one server; --target NAME keeps one apart")
 
@@ -147,8 +148,9 @@ def apply_flags(
         target.limits = with_limits(target.limits, limits)
         target.kind = kind or target.kind
         target.device = device or target.device
+        target.stated_architecture = target.architecture
         target.architecture, target.anatomy = architectures.get(target.name, (target.architecture, None))
-        target.scale = scales.get(target.name, 1)
+        target.scale, target.is_scale_given = scales.get(target.name, 1), target.name in scales
         target.gpus = gpu_counts.get(target.name, target.gpus)
         if importer.complete:
             importer.complete(target, source, catalog)

@@ -53,7 +53,7 @@ def sources_in(path: Path) -> Iterator[tuple[Path, Importer]]:
 
 def _importer_for(path: Path) -> Importer | None:
     head = _head(path)
-    return next((importer for importer in IMPORTERS if importer.recognizes(path, head)), None)
+    return next((importer for importer in IMPORTERS if importer.recognizes and importer.recognizes(path, head)), None)
 
 
 def _head(path: Path) -> bytes:
