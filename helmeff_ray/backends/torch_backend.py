@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 
 from helmeff_ray.backends.graphs.cache import ChainCache
-from helmeff_ray.backends.graphs.chain import Shape
 from helmeff_ray.backends.graphs.device import CudaDevice, GraphDevice
 from helmeff_ray.backends.graphs.proof import prove_replay
+from helmeff_ray.backends.graphs.shapes import shape_of
 from helmeff_ray.backends.protocol import Generation, Seat
 from helmeff_ray.backends.torch_loop import Step, TokenClock
 from helmeff_ray.sweep.cells import Cell
@@ -78,7 +78,7 @@ class TorchBackend(ABC):
         return Generation(runtime, token_times, torch.cat(produced, dim=1).tolist(), prompt.shape[1])
 
     def _replayed(self, prompt: torch.Tensor, cell: Cell) -> Generation:
-        chain, count = self._cache().use(_shape_of(cell)), cell.output_tokens
+        chain, count = self._cache().use(shape_of(cell)), cell.output_tokens
         chain.prompt.copy_(prompt)
         graphs = chain.graphs[:count]
         clock = TokenClock(self._device, count)
@@ -102,13 +102,13 @@ class TorchBackend(ABC):
         return self._chains
 
     def must_record(self, cell: Cell) -> bool:
-        return self.replays and not self._cache().holds(_shape_of(cell), cell.output_tokens)
+        return self.replays and not self._cache().holds(shape_of(cell), cell.output_tokens)
 
     @torch.inference_mode()
     def record(self, cell: Cell) -> None:
         cache = self._cache()
         try:
-            cache.record(_shape_of(cell), cell.output_tokens, self._device)
+            cache.record(shape_of(cell), cell.output_tokens, self._device)
             return
         except torch.OutOfMemoryError:
             # One rank cannot try again alone: the others are somewhere inside the recording.
@@ -116,7 +116,7 @@ class TorchBackend(ABC):
                 raise
         # Outside the handler, whose traceback holds the tensors of the first try.
         cache.clear()
-        cache.record(_shape_of(cell), cell.output_tokens, self._device)
+        cache.record(shape_of(cell), cell.output_tokens, self._device)
 
     @torch.inference_mode()
     def prove_replay(self) -> None:
@@ -134,7 +134,3 @@ class TorchBackend(ABC):
     def close(self) -> None:
         if self._chains is not None:
             self._chains.clear()
-
-
-def _shape_of(cell: Cell) -> Shape:
-    return Shape(cell.sequences, cell.prompt_tokens, sampled=cell.completions > 1)

@@ -96,6 +96,7 @@ class EngineJob(Job):
             raise LoadFailed(f"{lost}{advice}") from lost
         if len({name for rank in ranks for name in rank.machine.gpu_types}) > 1:
             raise LoadFailed("its GPUs are of different types; hide some with CUDA_VISIBLE_DEVICES")
+        self.sampling.replays = ranks[0].replays
         if ranks[0].replays:
             await self._prove_replay(group)
         self._recorder.loaded(ranks, placement, time.monotonic() - began)

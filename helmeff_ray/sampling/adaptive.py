@@ -150,6 +150,10 @@ class Adaptive(Policy):
             if cells:
                 yield _Search(cells, seconds)
 
+    def steps_to_record(self) -> int:
+        """Those of its first round, which has the long outputs. Later cells depend on what it finds."""
+        return sum(cell.output_tokens for cell in set(self._due()))
+
     def _complete(self) -> bool:
         return not self._due()
 

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from helmeff_ray.backends.graphs.shapes import records_chains
 from helmeff_ray.config.schema import Config
 from helmeff_ray.sweep.cells import Cell, Trial
 from helmeff_ray.sweep.history import History
@@ -37,6 +38,8 @@ class Policy(ABC):
         self.history = history
         # Why it ended before it had what it wanted, if it did.
         self.shortfall: str | None = None
+        # Whether steps are recorded as CUDA graphs, which limits the order of trials. A load corrects this guess.
+        self.replays = records_chains(target)
         self._target, self._config, self._settings = target, config, config.sampling
         self._cells = set(target.cells)
         self._rounds: Iterator[Round] = iter(())

@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import torch
 
-from helmeff_ray.backends.graphs.chain import Chain, Shape, record_chain
+from helmeff_ray.backends.graphs.chain import Chain, record_chain
 from helmeff_ray.backends.graphs.device import GraphDevice
+from helmeff_ray.backends.graphs.shapes import MOST_STEPS, Shape
 from helmeff_ray.backends.torch_loop import Loop
 
-# Each graph holds its kernels' arguments on the host and on the device. The grid of `+sweep=full` takes 896.
-MOST_STEPS = 2048
 # Before a new chain is recorded, older ones go until this share of the memory beside the weights is free.
 _FREE_SHARE = 0.5
 

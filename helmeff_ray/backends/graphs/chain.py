@@ -7,7 +7,7 @@ shorter output replays the first few graphs.
 import itertools
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,12 +16,6 @@ from helmeff_ray.backends.torch_loop import Loop, Step
 
 # Prefill and two decode steps create the workspaces, compiled functions and tables that a recording may not.
 _WARM_UP_STEPS = 3
-
-
-class Shape(NamedTuple):
-    sequences: int
-    prompt_tokens: int
-    sampled: bool
 
 
 @dataclass
