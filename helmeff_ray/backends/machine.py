@@ -68,6 +68,15 @@ def this_machine(gpu_ids: list[str] | None = None) -> Machine:
     return Machine(host, cpu, memory, names, gpu_memory, pynvml.nvmlSystemGetDriverVersion(), major + minor / 10)
 
 
+def usable_cpus() -> int:
+    """Those that this process may run on, which Slurm's binding or `taskset` makes fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine_cpus()
+
+
+def machine_cpus() -> int:
+    return os.cpu_count() or 1
+
+
 def _cpu_name() -> str:
     listing = Path("/proc/cpuinfo")
     match = re.search(r"^model name\s*: (.+)$", listing.read_text(), re.MULTILINE) if listing.exists() else None

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import ray
 
+from helmeff_ray.backends.machine import machine_cpus, usable_cpus
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.reports import Loaded
 from helmeff_ray.runner.calls import awaitable
@@ -51,6 +52,8 @@ class Location:
     address: str
     port: int
     gpu_ids: list[str]
+    usable_cpus: int
+    machine_cpus: int
 
 
 class RankHost(EngineHost):
@@ -61,7 +64,7 @@ class RankHost(EngineHost):
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         self._listener = socket.create_server((self._address, 0), family=family)
         _, port, *_ = self._listener.getsockname()
-        return Location(self._address, port, [str(gpu) for gpu in ray.get_gpu_ids()])
+        return Location(self._address, port, [str(gpu) for gpu in ray.get_gpu_ids()], usable_cpus(), machine_cpus())
 
     def load(
         self, target: Target, seat: Seat, text: PromptText, gpu_ids: list[str], variables: dict[str, str]

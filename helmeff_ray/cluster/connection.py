@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 import ray
 
+from helmeff_ray.backends.machine import machine_cpus, usable_cpus
 from helmeff_ray.cluster import ray_internals
 from helmeff_ray.cluster.privacy import LOOPBACK_ONLY, OBJECT_STORE_BYTES, quiet_home
 from helmeff_ray.config.schema import Cluster
@@ -80,6 +81,8 @@ def _embedded(options: Mapping[str, Any]) -> Iterator[None]:
             with environment(quiet_home(Path(folder))):
                 ray.init(
                     address="local",
+                    # Ray counts a container's quota by itself, but not a binding to some of the machine's CPUs.
+                    num_cpus=usable_cpus() if usable_cpus() < machine_cpus() else None,
                     include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
                     _temp_dir=folder,

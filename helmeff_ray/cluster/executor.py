@@ -13,7 +13,7 @@ from helmeff_ray.cluster.admission import Placers, fit_to_cluster, placers_for
 from helmeff_ray.cluster.connection import connect
 from helmeff_ray.cluster.placement import Reservation
 from helmeff_ray.config.schema import Config
-from helmeff_ray.runner.devices import thread_variables, visible_gpus
+from helmeff_ray.runner.devices import require_cpus, thread_variables, visible_gpus
 from helmeff_ray.runner.executor import Admission, Placement, Process, Rank
 from helmeff_ray.runner.group import gather
 from helmeff_ray.sweep.target import Target
@@ -56,6 +56,7 @@ class RayExecutor:
             try:
                 calls = [process.call("locate") for process in processes]
                 places = await gather(calls, self._config.cluster.load_timeout_s)
+                self._require_cpus(reservation, places)
                 first_node = reservation.nodes[0]
                 is_logical = reservation.on_gpus and first_node.machine.gpu is None
                 yield Placement(
@@ -70,12 +71,22 @@ class RayExecutor:
                 for process in processes:
                     process.kill()
 
+    def _require_cpus(self, reservation: Reservation, places: list[Location]) -> None:
+        """Ray's CPUs are only a count in its books, so each worker says how many it may really run on."""
+        for node, place in zip(reservation.nodes, places, strict=False):
+            if per_rank := self._config.cluster.cpus_per_worker:
+                wanted = per_rank * reservation.nodes.count(node)
+            else:
+                shares = [cpus for cpus, host in zip(reservation.cpus, reservation.nodes, strict=False) if host == node]
+                wanted = min(int(sum(shares)), place.machine_cpus)
+            require_cpus(wanted, place.usable_cpus, node.name)
+
     def _rank(
         self, target: Target, reservation: Reservation, places: list[Location], number: int, process: Process
     ) -> Rank:
         node, own_gpus = reservation.nodes[number], places[number].gpu_ids
         ranks_in_bundle = target.ranks if reservation.one_bundle else 1
-        threads = max(1, int(reservation.cpus[number] / ranks_in_bundle))
+        threads = max(1, int(min(reservation.cpus[number], places[number].usable_cpus) / ranks_in_bundle))
         variables, device_index = self._variables | thread_variables(threads), 0
         if not reservation.on_gpus:
             variables |= visible_gpus([])

@@ -9,7 +9,7 @@ from helmeff_ray.config.fields import Count, Section
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::([0-5]?\d))?(?::([0-5]?\d))?")
 _MOST_BARE_MINUTES = 999
-_OF_THE_JOB = re.compile(r"--(nodes|nodelist|exclude|gres|tres-per-task|(ntasks|gpus|cpus|mem)(-per-\w+)?)")
+_OF_THE_JOB = re.compile(r"--(clusters?|nodes|nodelist|exclude|gres|tres-per-task|(ntasks|gpus|cpus|mem)(-per-\w+)?)")
 _OF_THE_SCRIPT = {"--output", "--pty", "--multi-prog", "--kill-on-bad-exit"}
 
 

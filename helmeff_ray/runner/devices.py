@@ -7,6 +7,7 @@ from dataclasses import replace
 from helmeff_ray.backends.machine import Machine
 from helmeff_ray.config.schema import Cluster
 from helmeff_ray.errors import InputError
+from helmeff_ray.runner.executor import Unplaceable
 from helmeff_ray.sweep.layout import weights_problem
 from helmeff_ray.sweep.target import Target
 
@@ -38,6 +39,15 @@ def cpus_per_gpu(cluster: Cluster, cpus: float, gpus: int) -> float:
 def cpus_per_cpu_rank(cluster: Cluster, cpus: float, ranks: int) -> float:
     """Half of them, because the other half is often hyperthreads, and the driver needs a core too."""
     return min(cpus / ranks, cluster.cpus_per_worker or max(1, cpus / 2 / ranks))
+
+
+def require_cpus(wanted: int, usable: int, node: str) -> None:
+    """Threads that take turns on a CPU would give times that pass for the device's."""
+    if usable < wanted:
+        raise Unplaceable(
+            f"it asked for {wanted} CPUs on {node}, and may run on only {usable} there. "
+            "Remove the CPU binding (taskset, or srun's --cpu-bind), or lower cluster.cpus_per_worker"
+        )
 
 
 def thread_variables(threads: int) -> dict[str, str]:

@@ -2,15 +2,12 @@
 
 import asyncio
 import contextlib
-import os
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-import psutil
-
-from helmeff_ray.backends.machine import Machine, this_machine, visible_gpu_ids
+from helmeff_ray.backends.machine import Machine, this_machine, usable_cpus, visible_gpu_ids
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.config.schema import Config
 from helmeff_ray.errors import InputError
@@ -52,7 +49,7 @@ class LocalExecutor:
 
     def __init__(self, config: Config) -> None:
         self._cluster, self._seed = config.cluster, config.seed
-        self._cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+        self._cpus = usable_cpus()
         self.gpu_ids: list[str] = []
         self._pools: dict[str | None, _Pool] = {}
 
@@ -119,6 +116,7 @@ class LocalExecutor:
     @contextlib.asynccontextmanager
     async def place(self, target: Target) -> AsyncIterator[Placement]:
         pool = self._pools[target.accelerator]
+        devices.require_cpus(self._cluster.cpus_per_worker or 1, self._cpus, pool.machine.host)
         gpu_ids = await pool.free.get()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(pool.free.put_nowait, gpu_ids)

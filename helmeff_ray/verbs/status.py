@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from helmeff_ray.cluster.slurm.commands import JobState, job_state
+from helmeff_ray.cluster.slurm.commands import Job, JobState, job_state
 from helmeff_ray.cluster.slurm.script import LOG_NAME
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm.own_suite import SCORED
@@ -17,18 +17,22 @@ from helmeff_ray.verbs.tables import PathLike, table_of
 JOB_FILE = "slurm.json"
 
 
-def submitted_job(run_dir: Path) -> str | None:
-    return str(read_json(run_dir / JOB_FILE)["job_id"]) if (run_dir / JOB_FILE).is_file() else None
+def submitted_job(run_dir: Path) -> Job | None:
+    if not (run_dir / JOB_FILE).is_file():
+        return None
+    stored = read_json(run_dir / JOB_FILE)
+    return Job(str(stored["job_id"]), stored.get("cluster"))
 
 
 def status(run_dir: PathLike) -> pa.Table:
     """One row per target: its state, progress and failures, and the state of the run's Slurm job if it has one."""
     folder = Path(run_dir).expanduser()
-    job_id = submitted_job(folder)
-    manifest = Manifest() if job_id and not (folder / "manifest.json").exists() else read_manifest(folder)
-    job_id = job_id or (manifest.starts[-1].slurm_job if manifest.starts else None)
-    state, job_text = _job_state(job_id)
-    job = {"job_id": job_id, "job_state": job_text}
+    queued = submitted_job(folder)
+    manifest = Manifest() if queued and not (folder / "manifest.json").exists() else read_manifest(folder)
+    if queued is None and manifest.starts and manifest.starts[-1].slurm_job:
+        queued = Job(manifest.starts[-1].slurm_job)
+    state, job_text = _job_state(queued)
+    job = {"job_id": queued.job_id if queued else None, "job_state": job_text}
     # A killed driver leaves its last states behind. Locks may not reach across nodes, so a running job counts too.
     alive = is_being_written(folder) or (state is not None and state.state == "RUNNING")
     trials = read_trials(folder, COUNTED_COLUMNS)
@@ -56,12 +60,12 @@ def status(run_dir: PathLike) -> pa.Table:
     return table_of([row | job for row in rows or [{"target": None, "state": "not started"}]], log_tail=tail)
 
 
-def _job_state(job_id: str | None) -> tuple[JobState | None, str | None]:
+def _job_state(job: Job | None) -> tuple[JobState | None, str | None]:
     """The state if Slurm has one, and words for it."""
-    if job_id is None:
+    if job is None:
         return None, None
     try:
-        state = job_state(job_id)
+        state = job_state(job)
     except InputError as error:
         return None, f"unknown ({error})"
     return state, str(state or "ended, and no longer known to Slurm")

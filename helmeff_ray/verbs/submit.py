@@ -1,4 +1,6 @@
 import logging
+import shlex
+from dataclasses import asdict
 from pathlib import Path
 
 import pyarrow as pa
@@ -47,10 +49,11 @@ def submit(*words: str, config_dir: PathLike | None = None, dry_run: bool = Fals
     if dry_run:
         return table_of([row])
     offset = log_file.stat().st_size if log_file.exists() else 0
-    row["job_id"] = job_id = _queue(run_dir, targets, script)
+    job = _queue(run_dir, targets, script)
+    row["job_id"] = job.job_id
     if wait:
-        log.info("Submitted job %s. Ctrl-C stops following it, not the job. Log: %s", job_id, log_file)
-        state = commands.follow(job_id, log_file, offset)
+        log.info("Submitted job %s. Ctrl-C stops following it, not the job. Log: %s", job, log_file)
+        state = commands.follow(job, log_file, offset)
         row["exit_code"] = _exit_code(state)
     return table_of([row])
 
@@ -61,15 +64,16 @@ def _exit_code(state: commands.JobState | None) -> int:
     return (state.exit_code or 1) if state and state.state == "FAILED" else _RESUMABLE
 
 
-def _queue(run_dir: Path, targets: list[Target], script: str) -> str:
+def _queue(run_dir: Path, targets: list[Target], script: str) -> commands.Job:
     with RunWriter(run_dir) as writer:
         earlier = submitted_job(run_dir)
         if earlier and (state := commands.job_state(earlier)) and not state.ended:
-            raise InputError(f"Job {earlier} for {run_dir} is still {state}. Wait for it, or `scancel {earlier}`.")
+            cancel = shlex.join(["scancel", *earlier.cluster_options, earlier.job_id])
+            raise InputError(f"Job {earlier} for {run_dir} is still {state}. Wait for it, or `{cancel}`.")
         measured = measured_targets(read_histories(run_dir)) | writer.manifest.with_stages_or_scores
         check_targets(writer.manifest, targets, measured)
         write_atomically(run_dir / "job.sbatch", script.encode())
-        job_id = commands.sbatch(run_dir / "job.sbatch")
-        write_json(run_dir / JOB_FILE, {"job_id": job_id})
+        job = commands.sbatch(run_dir / "job.sbatch")
+        write_json(run_dir / JOB_FILE, asdict(job))
         writer.keep_folder()
-    return job_id
+    return job

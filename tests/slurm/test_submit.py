@@ -47,6 +47,25 @@ def test_without_sbatch_it_says_so_and_leaves_no_folder(cli, tmp_path, monkeypat
     assert not (tmp_path / "run").exists()
 
 
+def test_a_job_is_followed_and_guarded_on_the_cluster_that_took_it(cli, tmp_path, monkeypatch):
+    """Several clusters need Slurm's accounting database. These answer as its commands do, and job 7 is on each."""
+    state = "JobState=%s Reason=None Restarts=0 ExitCode=%s:0"
+    programs = {
+        "sbatch": "echo '7;far'",
+        "scontrol": f"if [ $1 = --clusters=far ]; then cat {tmp_path}/far; else echo {state % ('COMPLETED', 0)}; fi",
+    }
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    words = ["submit", *stand_in.only(), f"run_dir={tmp_path}/run"]
+    (tmp_path / "far").write_text(state % ("FAILED", 3))
+    assert cli(*words, "slurm.directives=['--clusters=near,far']", "--wait").code == 3
+    (tmp_path / "far").write_text(state % ("PENDING", 0))
+    assert "still PENDING. Wait for it, or `scancel --clusters=far 7`" in cli(*words).err
+    assert "PENDING" in cli("status", tmp_path / "run").out
+
+
 def test_it_says_when_a_fetch_is_needed(cli, tmp_path, monkeypatch):
     parts = {row["part"] for row in cli("fetch", "+sweep=quick", "--format", "json").json}
     assert parts == {"weights", "tokenizer"}

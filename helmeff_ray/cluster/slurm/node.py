@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from helmeff_ray.backends.cuda_build import driver_problem
-from helmeff_ray.backends.machine import this_machine
+from helmeff_ray.backends.machine import machine_cpus, this_machine, usable_cpus
 from helmeff_ray.cluster.privacy import LOOPBACK_ONLY, OBJECT_STORE_BYTES, SEVERAL_NODES, quiet_home
 
 _RESUMABLE = 75
@@ -63,6 +63,19 @@ def _granted_gpus() -> int:
     return int(os.environ.get("SLURM_GPUS_ON_NODE") or len(visible)) if granted else 0
 
 
+def _granted_cpus() -> int:
+    return int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ["SLURM_CPUS_ON_NODE"])
+
+
+def _check_cpus() -> None:
+    # A site may declare more CPUs than a node has.
+    if usable_cpus() < min(_granted_cpus(), machine_cpus()):
+        raise StartFailed(
+            f"the job has {_granted_cpus()} CPUs here, but its step is bound to {usable_cpus()}, so the workers would "
+            "slow each other. Look for --cpu-bind among the srun options, and for SLURM_CPU_BIND in the environment"
+        )
+
+
 def check_driver() -> int:
     if _granted_gpus() and (problem := driver_problem(this_machine())):
         raise StartFailed(problem)
@@ -71,6 +84,7 @@ def check_driver() -> int:
 
 def survey(interface: str, with_driver: bool) -> int:
     """Tell the job's script this node's GPUs, and where a head could listen on it."""
+    _check_cpus()
     if with_driver:
         check_driver()
     print(f"helmeff-node {os.environ['SLURMD_NODENAME']} {_granted_gpus()} {_head_address(interface)}")
@@ -79,8 +93,7 @@ def survey(interface: str, with_driver: bool) -> int:
 
 def _allocation() -> list[str]:
     """Left alone, Ray would advertise the whole machine."""
-    cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ["SLURM_CPUS_ON_NODE"])
-    gpus = _granted_gpus()
+    cpus, gpus = _granted_cpus(), _granted_gpus()
     units = {"SLURM_MEM_PER_NODE": 1, "SLURM_MEM_PER_GPU": gpus, "SLURM_MEM_PER_CPU": cpus}
     megabytes = next(filter(None, (count * int(os.environ.get(name) or 0) for name, count in units.items())), 0)
     return [f"--num-cpus={cpus}", f"--num-gpus={gpus}", *([f"--memory={megabytes << 20}"] if megabytes else [])]
@@ -114,6 +127,9 @@ def _spawn(command: list[str], **options: object) -> "subprocess.Popen[bytes]":
 @contextlib.contextmanager
 def _ray(role: list[str], address: str, interface: str) -> Iterator[Callable[[], None]]:
     """Yields a check that raises once Ray has ended. On exit, no process or file of ours is left."""
+    _check_cpus()
+    # The script does this too, but a container has a PATH of its own.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     # Under /tmp whatever TMPDIR says, since Ray's socket paths must stay short.
     folder = Path(tempfile.mkdtemp(prefix="helmeff-job-", dir="/tmp"))
     # Orphans become our children, so that we find them even where Slurm's process tracking does not.
