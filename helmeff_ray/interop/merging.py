@@ -13,14 +13,16 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, ImportedStage
 from helmeff_ray.interop.records import as_record, as_trials, with_limits
 from helmeff_ray.interop.run_table import RunRecord, run_record
+from helmeff_ray.interop.same_server import stages_disagree, trials_disagree
 from helmeff_ray.interop.side_files import copy_side_files
 from helmeff_ray.interop.stages import free_name, named_beside
+from helmeff_ray.store.lock import is_being_written
 from helmeff_ray.store.manifest import Manifest, TargetRecord, read_manifest
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.store.set_up import SetUp
 from helmeff_ray.store.stages import read_stage, write_stage
 from helmeff_ray.store.trials import read_trials
-from helmeff_ray.store.writer import RunWriter, is_being_written
+from helmeff_ray.store.writer import RunWriter
 
 
 def is_run_folder(path: Path) -> bool:
@@ -82,6 +84,7 @@ class Merge:
             earlier.trials_done = earlier.trials_planned = later.trials_done
             earlier.settings["kind"] = target.kind
         earlier.caveat = "; ".join(dict.fromkeys(filter(None, [earlier.caveat, later.caveat]))) or None
+        earlier.warn(*later.warnings)
         self.notes.append((target.name, f"added to what {self.run_dir} had of it, as of the same server"))
 
     def _stages_of(self, target: str) -> dict[str, ImportedStage]:
@@ -99,13 +102,12 @@ class Merge:
             self.stages[target, name] = stage.rows
 
     def save(self, writer: RunWriter) -> None:
-        """Raises OSError. Stages count only once the manifest is saved, and what comes after it never counts twice."""
-        for (target, name), rows in self.stages.items():
-            write_stage(self.run_dir, target, name, self.manifest.targets[target].stages[name], [rows])
-        trials = pa.concat_tables([TRIALS.empty_table(), *self.trials])
-        writer.save_together(trials if len(trials) else None)
-        for folder, names, label in self.side_files:
-            self.notes += copy_side_files(folder, self.run_dir, names, label)
+        """Raises OSError, and then nothing has changed."""
+        with writer.all_or_nothing(pa.concat_tables([TRIALS.empty_table(), *self.trials])) as staged:
+            for (target, name), rows in self.stages.items():
+                write_stage(staged, target, name, self.manifest.targets[target].stages[name], [rows])
+            for folder, names, label in self.side_files:
+                self.notes += copy_side_files(folder, staged, names, label, beside=self.run_dir)
 
     def add_runs(self, run_dirs: Sequence[Path]) -> None:
         for run_dir in run_dirs:
@@ -114,12 +116,17 @@ class Merge:
             self._add(run_dir, read_manifest(run_dir))
 
     def _add(self, run_dir: Path, source: Manifest) -> None:
-        trials, names = read_trials(run_dir), {}
+        trials, names, run = read_trials(run_dir), {}, run_record(run_dir, source)
+        if not len(trials) and not any(record.stages for record in source.targets.values()):
+            # It has no rows that would show a repeat, and its spending would count twice.
+            known = [origin.model_dump(exclude={"folder", "names"}) for origin in self.manifest.merged]
+            if run.origins[-1].model_dump(exclude={"folder", "names"}) in known:
+                raise InputError(f"{run_dir} is merged already. Name each run once.")
         for name, record in source.targets.items():
             rows = trials.filter(pc.field("target") == name)
             names[name] = self._add_target(name, record.model_copy(deep=True), rows, run_dir)
         self.names[run_dir] = names
-        self._add_run_record(run_record(run_dir, source), names, run_dir)
+        self._add_run_record(run, names, run_dir)
         self.side_files.append((run_dir, names, run_dir.resolve().name))
 
     def _add_run_record(self, run: RunRecord, names: Mapping[str, str], source: Path) -> None:
@@ -142,7 +149,7 @@ class Merge:
             self._refuse_repeats(known, rows, run_dir)
             named_beside(self._stages_of(known), stages, True, f"{run_dir}: {known}")
         earlier = self.manifest.targets.get(name)
-        if earlier and not (unlike := _differences(earlier, record)):
+        if earlier and not (unlike := _differences(earlier, record) or self._disagreements(name, rows, stages)):
             rows, stages = self._after(name, earlier, rows), named_beside(self._stages_of(name), stages, True, name)
             _join(earlier, record)
             self.notes.append((name, f"joined with that of {run_dir}, which has the same set-up"))
@@ -155,6 +162,15 @@ class Merge:
         for stage_name, stage in stages.items():
             self._add_stage(name, stage_name, stage)
         return name
+
+    def _disagreements(self, name: str, rows: pa.Table, stages: Mapping[str, ImportedStage]) -> list[str]:
+        earlier = self.manifest.targets[name]
+        if not earlier.settings.get("url"):
+            return []
+        found = trials_disagree(self._rows_of(name), rows) or stages_disagree(
+            self._stages_of(name), stages, earlier.limits
+        )
+        return [f"another server may have been behind its URL: {found}"] if found else []
 
     def _rows_of(self, name: str) -> pa.Table:
         return pa.concat_tables([self.stored, *self.trials]).filter(pc.field("target") == name)
@@ -183,7 +199,7 @@ def _stated(values: dict[str, Any]) -> dict[str, Any]:
 def _facts(record: TargetRecord) -> dict[str, Any]:
     """What must agree, where both of two files say it."""
     found = {name: (record.environment or {}).get(name) for name in ("device", "dtype", "gpus")}
-    return _stated(found | record.limits.model_dump())
+    return _stated(found | record.engine_settings | record.limits.model_dump())
 
 
 def _differences(earlier: TargetRecord, later: TargetRecord) -> list[str]:

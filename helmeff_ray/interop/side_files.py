@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from helmeff_ray.interop.helm.own_suite import NOTES_FILE, helm_model_of, read_notes, suite_folder
@@ -19,13 +19,21 @@ def has_side_files(run_dir: Path) -> bool:
     return (run_dir / _SPENDING).is_file() or any(_logs(run_dir)) or any(_scored_runs(run_dir))
 
 
-def copy_side_files(source: Path, out: Path, names: Mapping[str, str], label: str) -> list[tuple[str, str]]:
-    """Adds to `out`, and replaces nothing. `names` gives targets their names there. Returns notes; raises OSError."""
+def copy_side_files(
+    source: Path, out: Path, names: Mapping[str, str], label: str, beside: Path | None = None
+) -> list[tuple[str, str]]:
+    """Adds to `out`, and replaces nothing. `names` gives targets their names there. Returns notes; raises OSError.
+
+    `beside` is the run into which the files of `out` will be moved, so that its names are taken too.
+    """
+    folders = [out, beside] if beside else [out]
+    if beside and (beside / _SPENDING).is_file() and not (out / _SPENDING).exists():
+        shutil.copy(beside / _SPENDING, out)
     _copy_spending(source, out, names)
     for log in _logs(source):
         (out / _LOGS).mkdir(exist_ok=True)
-        shutil.copyfile(log, _free(out / _LOGS / log.name, label))
-    return [note for folder in _scored_runs(source) for note in _copy_scored_run(folder, out, names, label)]
+        shutil.copyfile(log, out / _free(Path(_LOGS, log.name), label, folders))
+    return [note for folder in _scored_runs(source) for note in _copy_scored_run(folder, folders, names, label)]
 
 
 def _logs(run_dir: Path) -> Iterator[Path]:
@@ -37,8 +45,8 @@ def _scored_runs(run_dir: Path) -> list[Path]:
     return sorted(notes.parent for notes in suite_folder(run_dir).glob(f"*/{NOTES_FILE}"))
 
 
-def _free(path: Path, label: str) -> Path:
-    while path.exists():
+def _free(path: Path, label: str, folders: Sequence[Path]) -> Path:
+    while any((folder / path).exists() for folder in folders):
         path = path.with_name(f"{path.stem}.{label}{path.suffix}")
     return path
 
@@ -54,17 +62,22 @@ def _copy_spending(source: Path, out: Path, names: Mapping[str, str]) -> None:
                 file.write("\n" + json.dumps(entry | {"target": names.get(entry["target"], entry["target"])}))
 
 
-def _copy_scored_run(folder: Path, out: Path, names: Mapping[str, str], label: str) -> Iterator[tuple[str, str]]:
+def _copy_scored_run(
+    folder: Path, runs: Sequence[Path], names: Mapping[str, str], label: str
+) -> Iterator[tuple[str, str]]:
     old = read_notes(folder).target
     new = names.get(old, old)
-    copy = suite_folder(out) / _with_model(folder.name, old, new)
-    if copy.exists():
-        copy = _free(out / "scores" / "repeated" / label, "again") / copy.name
+    copy = suite_folder(runs[0]) / _with_model(folder.name, old, new)
+    if any((suite_folder(run) / copy.name).exists() for run in runs):
+        copy = runs[0] / _free(Path("scores", "repeated", label), "again", runs) / copy.name
         yield (
             new,
             f"{label} scored it on the same questions again; that run is kept under scores/repeated, and not used",
         )
-    shutil.copytree(folder, copy)
+    # Unlike copytree, this raises the disk's own error, and gives no read-only copy of a read-only run.
+    for file in filter(Path.is_file, sorted(folder.rglob("*"))):
+        (copy / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy / file.relative_to(folder))
     if new != old:
         for file in copy.glob("*.json"):
             file.write_text(_with_model(file.read_text("utf-8"), old, new), "utf-8")

@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.files import write_atomically
+from helmeff_ray.store.transaction import recover
 
 LIST_NAME = "_parts.jsonl"
 # Where compaction builds the next trials/, and where it puts the last one on a file system that cannot swap the two.
@@ -78,6 +79,7 @@ def crc32_of(file: BinaryIO) -> int:
 
 
 def list_parts(run_dir: Path) -> Listing:
+    recover(run_dir)
     folder = trials_folder(run_dir)
     # Before the list is read, so that a part which a running sweep adds meanwhile is no stray.
     visible = {name for name in os.listdir(folder) if not name.startswith((".", "_"))} if folder.is_dir() else set()
@@ -121,6 +123,32 @@ def _read_list(path: Path) -> list[Part] | None:
     return parts
 
 
+def _take_over(run_dir: Path) -> int:
+    """Finish what a killed driver began, and list the parts of an earlier release. Returns the last part's number."""
+    folder = run_dir / "trials"
+    trials_folder(run_dir).mkdir(exist_ok=True)
+    trials_folder(run_dir).rename(folder)
+    listing, entries = list_parts(run_dir), []
+    for part in listing.parts:
+        if not (folder / part.name).exists():
+            pending_path(folder, part.name).rename(folder / part.name)
+        with listing.open(part) as file:
+            entries.append(Part(part.name, crc32_of(file)) if part.crc32 is None else part)
+    every_part = sorted([*entries, *listing.lost], key=lambda part: part.name)
+    write_atomically(folder / LIST_NAME, b"".join(part.line for part in every_part))
+    return listing.last_number
+
+
+def stage_part(run_dir: Path, staged: Path, data: bytes) -> None:
+    """Write the run's next part, and its list with that part in it, to the folder of a transaction."""
+    last_number, listed = 0, b""
+    if list_parts(run_dir).last_number:
+        last_number, listed = _take_over(run_dir), (run_dir / "trials" / LIST_NAME).read_bytes()
+    part = Part(part_name(last_number + 1), zlib.crc32(data))
+    write_atomically(staged / "trials" / part.name, data)
+    write_atomically(staged / "trials" / LIST_NAME, listed + part.line)
+
+
 class PartWriter:
     """Adds parts to a folder whose lock is held. Each method raises OSError with nothing changed."""
 
@@ -128,23 +156,9 @@ class PartWriter:
         self._run_dir, self._folder = run_dir, run_dir / "trials"
         self._last_number: int | None = None
 
-    def _take_over(self) -> int:
-        """Finish what a killed driver began, and list the parts of an earlier release."""
-        trials_folder(self._run_dir).mkdir(exist_ok=True)
-        trials_folder(self._run_dir).rename(self._folder)
-        listing, entries = list_parts(self._run_dir), []
-        for part in listing.parts:
-            if not (self._folder / part.name).exists():
-                pending_path(self._folder, part.name).rename(self._folder / part.name)
-            with listing.open(part) as file:
-                entries.append(Part(part.name, crc32_of(file)) if part.crc32 is None else part)
-        every_part = sorted([*entries, *listing.lost], key=lambda part: part.name)
-        write_atomically(self._folder / LIST_NAME, b"".join(part.line for part in every_part))
-        return listing.last_number
-
     def add(self, data: bytes) -> None:
         if self._last_number is None:
-            self._last_number = self._take_over()
+            self._last_number = _take_over(self._run_dir)
         part = Part(part_name(self._last_number + 1), zlib.crc32(data))
         pending = pending_path(self._folder, part.name)
         try:

@@ -8,10 +8,10 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm.own_suite import SCORED
 from helmeff_ray.store.completeness import COUNTED_COLUMNS, count_by_target, loss_warning, trials_left
 from helmeff_ray.store.files import read_json
+from helmeff_ray.store.lock import is_being_written
 from helmeff_ray.store.manifest import Manifest, read_manifest
 from helmeff_ray.store.schema import SUCCEEDED
 from helmeff_ray.store.trials import read_trials
-from helmeff_ray.store.writer import is_being_written
 from helmeff_ray.verbs.tables import PathLike, table_of
 
 JOB_FILE = "slurm.json"

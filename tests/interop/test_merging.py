@@ -128,7 +128,7 @@ def test_two_sweeps_of_one_set_up_are_pooled_and_a_repeat_is_refused(cli, tmp_pa
     moved = pc.add(later["started_at"], pa.scalar(timedelta(days=1)))
     shutil.rmtree(second / "trials")
     with RunWriter(second) as writer:
-        writer.save_together(later.set_column(later.column_names.index("started_at"), "started_at", moved))
+        writer.write_part(later.set_column(later.column_names.index("started_at"), "started_at", moved))
     assert "has the same set-up" in cli("import", first, second, "--out", tmp_path / "both").err
     merged = rows(tmp_path / "both")
     assert len({row["trial_id"] for row in merged}) == len(merged) == 2 * len(later)
@@ -184,3 +184,11 @@ def test_every_file_of_an_export_may_be_named_as_a_shell_would(cli, tmp_path):
     assert cli("export", ROOT / "results/h200", "--to", "csv", "--out", tmp_path / "tables").code == 0
     (row,) = cli("import", *(tmp_path / "tables").glob("*.csv"), "--out", tmp_path / "run", "--format", "json").json
     assert (row["trials"], row["stages"], row["gpus"]) == (82, 11, 1)
+
+
+def test_a_run_without_rows_is_not_merged_twice(cli, tmp_path):
+    run = loaded(tmp_path / "run")
+    edit_manifest(run, lambda edited: edited["targets"]["a"].update(stages={}))
+    helmeff_ray.import_(run, out=tmp_path / "out")
+    assert "merged already" in cli("import", run, "--out", tmp_path / "out").err
+    assert Ledger(tmp_path / "out").usd == {"a": 0.25}
