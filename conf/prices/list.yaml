@@ -1,6 +1,6 @@
 # Per GPU: an on-demand list price in a US region at the date given, and the card's rated power.
-# A key matches a device whose name has all its words; the one with the most words wins.
-# When this list changes, add the one that it replaces to helmeff_ray/analysis/prices/earlier.py.
+# A key here stands for that card alone: another form, another memory size or a MIG slice needs its own entry.
+# When a figure here changes, add the list that it replaces to helmeff_ray/analysis/prices/earlier.py.
 
 # From AWS's and Azure's price lists and Lambda's page on 2026-11-09, as kept in
 # github.com/datareceipts/data-receipts, 109-gpu-pricing.
@@ -20,6 +20,10 @@ H200: {usd_per_hour: 7.912, watts: 700, date: 2026-10, source: AWS p5en.48xlarge
 B200: {usd_per_hour: 14.24, watts: 1000, date: 2026-10, source: AWS p6-b200.48xlarge}
 
 V100: {usd_per_hour: 3.06, watts: 300, date: 2023-05, source: the paper's AWS price}
+V100 16GB: {usd_per_hour: 3.06, watts: 300, date: 2023-05, source: the paper's AWS price}
 
-# No price was found for this card, and it must not take that of another A100.
+# No price was found for these cards. The power is from NVIDIA's datasheets.
 A100 PCIe 40GB: {watts: 250}
+H200 NVL: {watts: 600}
+V100 PCIe: {watts: 250}
+V100 PCIe 16GB: {watts: 250}

@@ -40,8 +40,8 @@ GPUS = (
     Gpu("A100 40GB", 40, 1555, 312, 19.5, mig_units=7),
     Gpu("A100 PCIe", 80, 1935, 312, 19.5, mig_units=7),
     Gpu("A100", 80, 2039, 312, 19.5, mig_units=7),
-    Gpu("H100 PCIe", 79, 2000, 756, 51, mig_units=7),
     Gpu("H100 NVL", 93, 3900, 835, 60, mig_units=7),
+    Gpu("H100 PCIe", 79, 2000, 756, 51, mig_units=7),
     Gpu("H100", 79, 3350, 989, 67, mig_units=7),
     # An H100 but for NVLink and float64.
     Gpu("H800", 79, 3350, 989, 67),
@@ -65,7 +65,7 @@ GPUS = (
 # Made for one site, with no datasheet: the rates are the 40 GB card's.
 _A100_64GB = Gpu("A100 64GB (speed assumed)", 64, 1555, 312, 19.5, speed_is_assumed=True)
 # Slower cards, which would otherwise pass for one of those.
-_NAMESAKES = ("H800 PCIe", "H800 NVL", "RTX Laptop", "RTX D", "RTX Max-Q")
+_NAMESAKES = ("H800 PCIe", "H800 NVL", "H100 CNX", "B200 PCIe", "B200 NVL", "RTX Laptop", "RTX D", "RTX Max-Q")
 # NVML names a GH200 after the memory of its CPU.
 _GRACE_GIGABYTES = {120, 240, 480}
 # By a card's MIG units and a slice's: the shares of the memory, and so of its bandwidth, that the slice may have.
@@ -93,6 +93,8 @@ def datasheet(device: str) -> Gpu | None:
         return None
     if "gh200" in name.words:
         name = replace(name, gigabytes=name.gigabytes - _GRACE_GIGABYTES)
+    if {"h200", "pcie"} <= name.words:  # The only H200 on PCIe.
+        name = replace(name, words=name.words | {"nvl"})
     if not name.is_slice:
         if is_of_type(device, "A100 64GB"):
             return _A100_64GB

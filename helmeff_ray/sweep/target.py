@@ -76,6 +76,11 @@ class Target:
         return isinstance(self.spec, EngineSpec) and self.spec.loads_models
 
     @property
+    def shape(self) -> Architecture | None:
+        """Its dimensions, with its family's defaults filled in where those are known."""
+        return (self.anatomy and self.anatomy.shape) or self.architecture
+
+    @property
     def expected_settings(self) -> dict[str, Any]:
         return self.spec.expected_settings(self) if isinstance(self.spec, EngineSpec) else {}
 
