@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from helmeff_ray.config.prices import Price, TokenPrice, Training
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.files import read_json, write_atomically
+from helmeff_ray.store.transaction import recover
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.sweep.traffic import Arrivals, Purpose
@@ -200,6 +201,7 @@ class Manifest(Record):
 
 
 def read_manifest(run_dir: Path) -> Manifest:
+    recover(run_dir)
     path = run_dir / "manifest.json"
     if not path.is_file():
         problem = "is not a run folder: it has no manifest.json" if run_dir.exists() else "does not exist"
