@@ -11,6 +11,7 @@ from helmeff_ray.backends.graphs.proof import prove_replay
 from helmeff_ray.backends.graphs.shapes import shape_of
 from helmeff_ray.backends.protocol import Generation, Seat
 from helmeff_ray.backends.torch_loop import Step, TokenClock
+from helmeff_ray.backends.worker import is_out_of_memory
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.target import Target
 
@@ -86,13 +87,13 @@ class TorchBackend(ABC):
 
         clock.start()
         for graph in graphs:
-            clock.mark_launch()
             graph.replay()
             clock.mark()
         runtime, token_times = clock.stop()
 
         tokens = torch.cat([step.tokens for step in chain.steps[:count]], dim=1).tolist()
-        return Generation(runtime, token_times, tokens, prompt.shape[1], clock.device_s(), chain.peak_bytes[count - 1])
+        device_s = sum(graph.device_s() for graph in graphs)
+        return Generation(runtime, token_times, tokens, prompt.shape[1], device_s, chain.peak_bytes[count - 1])
 
     def _cache(self) -> ChainCache:
         """Made at first use, when the weights have taken their memory."""
@@ -106,17 +107,24 @@ class TorchBackend(ABC):
 
     @torch.inference_mode()
     def record(self, cell: Cell) -> None:
-        cache = self._cache()
-        try:
-            cache.record(shape_of(cell), cell.output_tokens, self._device)
-            return
-        except torch.OutOfMemoryError:
+        """It runs out of memory only if the cell does not fit by itself."""
+        cache, shape, count = self._cache(), shape_of(cell), cell.output_tokens
+        if self._target.ranks > 1:
             # One rank cannot try again alone: the others are somewhere inside the recording.
-            if not len(cache) or self._target.ranks > 1:
+            if cache.may_crowd_out(shape, count):
+                cache.clear()
+            cache.record(shape, count, self._device)
+            return
+        try:
+            cache.record(shape, count, self._device)
+            return
+        except RuntimeError as error:
+            # When the driver has no room for a graph, the error is not torch.OutOfMemoryError.
+            if not (is_out_of_memory(error) and len(cache)):
                 raise
         # Outside the handler, whose traceback holds the tensors of the first try.
         cache.clear()
-        cache.record(shape_of(cell), cell.output_tokens, self._device)
+        cache.record(shape, count, self._device)
 
     @torch.inference_mode()
     def prove_replay(self) -> None:

@@ -47,7 +47,6 @@ class TokenClock:
     def __init__(self, device: str, tokens: int) -> None:
         self._on_gpu = device.startswith("cuda")
         self._began = self._event()
-        self._launches = [self._event() for _ in range(tokens)]
         self._tokens = [self._event() for _ in range(tokens)]
         self._step = 0
 
@@ -63,10 +62,6 @@ class TokenClock:
         self._began_at = time.perf_counter()
         self._began.record()
 
-    def mark_launch(self) -> None:
-        """Just before a step that is launched whole."""
-        self._launches[self._step].record()
-
     def mark(self) -> None:
         """Just after a step."""
         self._tokens[self._step].record()
@@ -76,12 +71,8 @@ class TokenClock:
         """The runtime, and when each token was ready."""
         self._await_device()
         runtime = time.perf_counter() - self._began_at
-        return runtime, [_seconds_between(self._began, token) for token in self._tokens]
-
-    def device_s(self) -> float:
-        """The time inside steps that were launched whole. Between them, the device waited for the host."""
-        return sum(map(_seconds_between, self._launches, self._tokens))
+        return runtime, [seconds_between(self._began, token) for token in self._tokens]
 
 
-def _seconds_between(earlier: "torch.cuda.Event | _HostEvent", later: "torch.cuda.Event | _HostEvent") -> float:
+def seconds_between(earlier: "torch.cuda.Event | _HostEvent", later: "torch.cuda.Event | _HostEvent") -> float:
     return earlier.elapsed_time(later) / _MILLISECONDS_PER_S  # type: ignore[arg-type]

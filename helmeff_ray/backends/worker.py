@@ -48,6 +48,8 @@ class Worker:
         self._meter = GpuMeter(gpu_handles(gpu_ids) if whole and seat.device != "cpu" else [])
         self._warnings = [OTHER_PROCESS] if self._meter.processes_that_stay() else []
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        # Registering a graph's buffers can hang collectives across nodes. NCCL reads this when the ranks connect.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         self._prompts = prompt_maker(target, text, seat.seed)
         self._prompt_source = text.source if tokenizer_id(target) else "random ids"
         self.backend: Backend = backend_class(target.engine_spec)(

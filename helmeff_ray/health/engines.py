@@ -85,7 +85,7 @@ def judge_replay(replayed: Probe, eager: Probe) -> Check:
         return Check("replay", Verdict.FAIL, f"{replayed.replay_problem}. {advice}")
     found = f"{units.duration(replayed.token_s)} a token, against {units.duration(eager.token_s)} eagerly"
     if replayed.loaded.replays:
-        found += ", with the same results"
+        found += ", with the same results after another chain of graphs was dropped"
     if replayed.token_s > _SLOWEST_REPLAY * eager.token_s:
         return Check("replay", Verdict.WARN, f"{found}. Replay should not be slower: install the lock file's versions")
     return Check("replay", Verdict.OK, found)

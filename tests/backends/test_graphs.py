@@ -1,6 +1,10 @@
 """Recording and replay: on a stand-in for the graph API, on the meta device, and on a GPU where there is one."""
 
+import gc
+import os
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +12,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from helmeff_ray.assets.texts import load_text
-from helmeff_ray.backends.graphs import cache
+from helmeff_ray.backends.graphs import cache, device
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.transformers import TransformersBackend
 from helmeff_ray.backends.transformers.recordable import unpadded_mask
@@ -34,9 +38,12 @@ FAMILIES = {
 
 
 @pytest.fixture(autouse=True)
-def torch_as_it_was():
+def torch_as_it_was(monkeypatch):
     threads = torch.get_num_threads()
+    monkeypatch.setattr(device, "torch", torch)
+    gc.freeze()  # As in a worker, where the collection before each recording has few objects to walk.
     yield
+    gc.unfreeze()
     torch.set_num_threads(threads)
 
 
@@ -96,11 +103,24 @@ def test_steps_are_recorded_when_a_cell_needs_them_and_then_reused():
         generation = backend.generate(prompts, count, 1)
         recorded.append(backend.stand_in.recordings - before)
         assert generation.tokens == eager_tokens(backend, prompts, count)
-        assert generation.peak_memory_bytes == count  # The stand-in's memory grows by one a step.
     assert recorded == [1, 6, 0, 2, 0]
     assert backend.stand_in.graphs == 6 + 2
     backend.close()
     assert backend.stand_in.graphs == 0
+
+
+def test_a_shorter_output_has_the_peak_memory_of_its_own_steps():
+    backend = replayed()
+    longer, shorter = (backend.generate([[7]], count, 1).peak_memory_bytes for count in (8, 6))
+    key_bytes = 4 * GPT["n_embd"]
+    assert (longer, shorter) == (8 * key_bytes, 6 * key_bytes)
+
+
+def test_a_chain_is_replayed_after_another_was_replaced():
+    backend = replayed()
+    for prompts, count in [(PROMPTS, 3), (PROMPTS[:1], 1), (PROMPTS[:1], 2), (PROMPTS[::-1], 3)]:
+        assert backend.generate(prompts, count, 1).tokens == eager_tokens(backend, prompts, count)
+    assert backend.stand_in.recordings == 3 + 1 + 2
 
 
 def test_completions_are_drawn_anew_in_each_replay():
@@ -124,46 +144,78 @@ def test_the_least_recently_used_chain_goes_first_and_a_long_one_stays_alone(mon
     assert held() == [6]
 
 
-def test_chains_go_when_memory_is_short_and_only_a_cell_too_large_alone_fails():
-    worker = worker_on_stand_in()
-    device = worker.backend.stand_in
-    device.capacity = 10
-    cells = [Cell(3, 4), Cell(4, 4), Cell(5, 2), Cell(6, 9), Cell(7, 11), Cell(3, 4)]
-    statuses, kept = [], []
+def statuses_and_graphs(worker, cells):
+    """After each cell, its status and how many graphs are alive."""
+    found = []
     for serial, cell in enumerate(cells):
         (row,) = worker.measure([Trial(cell, 0, serial)]).rows
-        statuses.append(row.status)
-        device.release()
-        kept.append(device.graphs)
+        gc.collect()
+        found.append((row.status, worker.backend.stand_in.graphs))
+    return found
+
+
+def test_chains_go_when_memory_is_short_and_only_a_cell_too_large_alone_fails():
+    worker = worker_on_stand_in()
+    worker.backend.stand_in.capacity = 10.5 * graphs.GRAPH_BYTES
+    cells = [Cell(3, 4), Cell(4, 4), Cell(5, 2), Cell(6, 9), Cell(7, 11), Cell(3, 4)]
+    expected = [("ok", 4), ("ok", 8), ("ok", 6), ("ok", 9), ("out_of_memory", 0), ("ok", 4)]
+    assert statuses_and_graphs(worker, cells) == expected
     worker.close()
-    assert statuses == ["ok", "ok", "ok", "ok", "out_of_memory", "ok"]
-    assert kept == [4, 8, 6, 9, 0, 4]
 
 
-def test_recording_is_in_no_timing_not_even_a_warm_ups(monkeypatch):
+# A prompt token's largest result in GPT, which is what it takes of the stand-in's pool.
+TOKEN_BYTES = 4 * 4 * GPT["n_embd"]
+
+
+def test_a_pool_with_most_of_the_memory_keeps_its_chains(monkeypatch):
+    monkeypatch.setattr(graphs, "GRAPH_BYTES", 1)
+    worker = worker_on_stand_in()
+    worker.backend.stand_in.capacity = 100 * TOKEN_BYTES
+    assert statuses_and_graphs(worker, [Cell(70, 1), Cell(10, 1), Cell(20, 1)]) == [("ok", 1), ("ok", 2), ("ok", 3)]
+    # This warm-up needs the pool's memory. The other shapes have had theirs, so they come back beside it.
+    cells = [Cell(60, 1), Cell(70, 1), Cell(10, 1), Cell(60, 1)]
+    assert statuses_and_graphs(worker, cells) == [("ok", 1), ("ok", 2), ("ok", 3), ("ok", 3)]
+    worker.close()
+
+
+def test_only_the_devices_work_is_in_device_s_and_recording_is_in_no_timing(monkeypatch):
     now = [0.0]
     for clock in ("perf_counter", "monotonic"):
-        monkeypatch.setattr(f"time.{clock}", lambda: now[0])
-    record, replay = graphs.StandInDevice.record, graphs.Graph.replay
+        monkeypatch.setattr(time, clock, lambda: now[0])
 
-    def taking(seconds, function):
-        def timed(*arguments):
-            now[0] += seconds
-            return function(*arguments)
+    def wait(seconds):
+        now[0] += seconds
 
-        return timed
+    def slow_capture_end(graph, capture_end=graphs.Graph.capture_end):
+        wait(100)
+        graph.nodes.insert(1, lambda: wait(1))
+        capture_end(graph)
 
-    monkeypatch.setattr(graphs.StandInDevice, "record", taking(100, record))
-    monkeypatch.setattr(graphs.Graph, "replay", taking(1, replay))
     worker = worker_on_stand_in()
-    rows = worker.measure([Trial(Cell(8, 3), None, 1), Trial(Cell(8, 5), 0, 2)]).rows
-    assert [(row.runtime_s, row.device_s) for row in rows] == [(3, 3), (5, 5)]
-    assert rows[1].token_times_s == [1, 2, 3, 4, 5]
-    assert worker.close().seconds == 8
+    worker.backend.stand_in.launch_s = 3
+    monkeypatch.setattr(graphs, "time", SimpleNamespace(sleep=wait, perf_counter=time.perf_counter))
+    monkeypatch.setattr(graphs.Graph, "capture_end", slow_capture_end)
+    rows = worker.measure([Trial(Cell(8, 3), None, 1), Trial(Cell(8, 5), 0, 2), Trial(Cell(8, 2), 0, 3)]).rows
+    assert [(row.runtime_s, row.device_s) for row in rows] == [(12, 3), (20, 5), (8, 2)]
+    assert rows[1].token_times_s == [4, 8, 12, 16, 20]
+    assert worker.close().seconds == 40
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, "0"), ({"NCCL_GRAPH_REGISTER": "1"}, "1")])
+def test_nccl_registers_no_graph_buffers_unless_the_user_asks(monkeypatch, given, expected):
+    others = {name: value for name, value in os.environ.items() if name != "NCCL_GRAPH_REGISTER"}
+    monkeypatch.setattr(os, "environ", others | given)
+    worker_on_stand_in().close()
+    assert os.environ.get("NCCL_GRAPH_REGISTER") == expected
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("reads", "not permitted when stream is capturing"), ("stale", "differs from the eager")]
+    ("fault", "reason"),
+    [
+        ("reads", "not permitted when stream is capturing"),
+        ("stale", "differs from the eager"),
+        ("workspace", "illegal memory access"),
+    ],
 )
 def test_a_loop_that_cannot_be_replayed_says_why(monkeypatch, fault, reason):
     monkeypatch.setenv("GRAPH_FAULT", fault)
@@ -186,9 +238,20 @@ def _replayed_and_eager(worker, prompts, count):
 def _evictions_when_only_rank_0_is_short_of_memory(worker):
     backend = worker.backend
     if torch.distributed.get_rank() == 0:
-        backend.stand_in.capacity = backend.stand_in.graphs + 100
+        backend.stand_in.capacity = (backend.stand_in.graphs + 100) * graphs.GRAPH_BYTES
     backend.generate([[5] * 9], 2, 1)
     return backend.stand_in.graphs
+
+
+def _cells_that_fit_rank_0_only_one_at_a_time(worker):
+    graphs.GRAPH_BYTES = 1
+    cuda = worker.backend.stand_in
+    worker.backend._chains = None
+    worker.backend.generate([[5] * 60], 1, 1)
+    if torch.distributed.get_rank() == 0:
+        cuda.capacity = 1.5 * cuda.memory_reserved()
+    worker.backend._chains = None
+    return statuses_and_graphs(worker, [Cell(60, 1), Cell(4, 1), Cell(50, 1)])
 
 
 @pytest.mark.megatron
@@ -202,6 +265,7 @@ def test_two_ranks_record_replay_and_evict_together(architecture, tp, pp):
             assert tokens == expected
         assert len(engine.generate(PROMPTS, 3, completions=2).tokens) == 4
         assert engine.call(_evictions_when_only_rank_0_is_short_of_memory) == 2
+        assert engine.call(_cells_that_fit_rank_0_only_one_at_a_time) == [("ok", 1), ("ok", 2), ("ok", 1)]
 
 
 class _NoCopiesFromTheHost(TorchDispatchMode):
@@ -243,7 +307,8 @@ def test_real_graphs_give_the_eager_loops_tokens(backend, architecture):
     with Ranks(make_target(backend=backend, architecture=architecture), "cuda:0") as engine:
         assert engine.call(Worker.loaded).engine.settings["cuda_graphs"]
         assert engine.call(Worker.replay_problem) is None
-        for prompts, count in [(PROMPTS, 2), (PROMPTS * 8, 4), (PROMPTS[::-1], 100), (PROMPTS, 7)]:
+        # The third request replaces the first one's chain, and the last replays a chain that has outlived it.
+        for prompts, count in [(PROMPTS, 2), (PROMPTS * 8, 4), (PROMPTS[::-1], 100), (PROMPTS, 7), (PROMPTS * 8, 4)]:
             tokens, expected = engine.call(_replayed_and_eager, prompts, count)
             assert tokens == expected
         (row,) = engine.call(Worker.measure, [Trial(Cell(16, 32, 2, 3), 0, 1)]).rows
@@ -253,6 +318,7 @@ def test_real_graphs_give_the_eager_loops_tokens(backend, architecture):
 def _reserved_bytes_after(worker, lengths):
     for length in lengths:
         worker.backend.generate([[5] * length], 64, 1)
+    worker.backend.generate([[5] * lengths[-2]], 64, 1)  # The last recording dropped an older chain than this one.
     return torch.cuda.memory_reserved(), len(worker.backend._chains)
 
 

@@ -21,7 +21,7 @@ from helmeff_ray.verbs.prepare import targets_of
 class CountingDevice:
     recorded = 0
     side_stream = contextlib.nullcontext
-    new_pool = release = free_bytes = reset_peak = peak_bytes = allocated_bytes = staticmethod(lambda: 0)
+    new_pool = release = free_bytes = reset_peak = peak_bytes = staticmethod(lambda: 0)
 
     def record(self, pool, work):
         self.recorded += 1

@@ -2,7 +2,7 @@
 
 import torch
 
-from helmeff_ray.backends.graphs.chain import record_chain
+from helmeff_ray.backends.graphs.chain import record_chain, warm_up
 from helmeff_ray.backends.graphs.device import GraphDevice
 from helmeff_ray.backends.torch_loop import Loop, Step
 
@@ -15,10 +15,16 @@ class ReplayDiffers(Exception):
 
 
 def prove_replay(device: GraphDevice, eager: Loop, recordable: Loop, prompts: torch.Tensor, count: int) -> None:
-    """Record on the first of two prompts, and replay on the second."""
+    """Record on the first of two prompts and replay on the second, after another chain has been dropped."""
     recorded_on, new = prompts
     expected = list(eager(new, count, False))
-    chain = record_chain(device, device.new_pool(), recordable, recorded_on, count, sampled=False, keep_logits=True)
+    warm_up(device, recordable, recorded_on, count, sampled=False)
+    pool = device.new_pool()
+    other, chain = (
+        record_chain(device, pool, recordable, recorded_on, count, sampled=False, keep_logits=True) for _ in range(2)
+    )
+    del other
+    device.release()  # What the other chain freed is now unmapped, so a graph that still uses it fails.
     chain.prompt.copy_(new)
     chain.replay()
     for number, (replayed, reference) in enumerate(zip(chain.steps, expected, strict=True), 1):
