@@ -28,7 +28,8 @@ class _SetUp(NamedTuple):
 
 
 def is_megatron_log(path: Path, head: bytes) -> bool:
-    return path.suffix == ".log" or b"-- arguments --" in head or b"Runtime for {" in head
+    is_json_lines = head.lstrip().startswith((b"{", b"[{"))
+    return (path.suffix == ".log" and not is_json_lines) or b"-- arguments --" in head or b"Runtime for {" in head
 
 
 def _set_up(arguments: dict[str, str]) -> _SetUp:
@@ -88,5 +89,5 @@ IMPORTER = Importer(
     recognizes=is_megatron_log,
     read=lambda path, _: read_megatron_log(path),
     suffixes=(".log",),
-    complete=complete_from_paper,
+    complete=lambda target, log, *_: complete_from_paper(target, log),
 )

@@ -9,13 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.interop.imported import Imported
-from helmeff_ray.store.manifest import ServerLimits, TargetRecord, scale_caveat
+from helmeff_ray.store.manifest import ServerLimits, TargetRecord
+from helmeff_ray.store.migration import SCALE_ON_READING, scale_caveat
 from helmeff_ray.store.schema import TRIALS
+from helmeff_ray.store.trials import scaled
 from helmeff_ray.sweep.cells import SERVED_ALONE
 from helmeff_ray.sweep.gpus import datasheet
 from helmeff_ray.sweep.measurement import Status
 
-_TIMES = ("runtime_s", "first_token_s", "runtime_std_s", "first_visible_token_s", "device_s")
+# Columns are ignored only if they cannot change an answer, so that note is for the report alone.
+_IGNORED = "ignored columns"
 _SET_UP = ("model", "kind", "backend", "tp", "pp", "dtype")
 _DEFAULTS = {"batch_size": 1, "completions": 1, "concurrency": SERVED_ALONE, "status": Status.OK.value, "warmup": False}
 
@@ -34,8 +37,10 @@ def as_record(target: Imported, source: Path) -> TargetRecord:
     return TargetRecord(
         settings=settings,
         state="done",
-        environment={"device": target.device, "dtype": target.dtype, "gpus": gpus},
-        caveat=_caveat(target),
+        environment={"device": target.device, "dtype": target.dtype, "gpus": gpus}
+        | ({"settings": target.engine_settings} if target.engine_settings else {}),
+        caveat=_with_notes(_caveat(target), target),
+        warnings=_harmless_notes(target),
         helm_name=target.helm_name,
         helm_model=target.helm_model,
         training=target.training,
@@ -51,14 +56,17 @@ def _as_it_was(target: Imported, stored: TargetRecord, settings: dict[str, Any],
     found = {"device": target.device, "dtype": target.dtype, "gpus": target.gpus}
     found = {key: value for key, value in found.items() if value}
     changed = {"kind": target.kind} | ({"architecture": settings["architecture"]} if target.architecture else {})
-    if target.scale != 1:
+    if _scale(target) != 1:
         changed["scale"] = stored.settings.get("scale", 1) * target.scale
     return stored.model_copy(
         update={
             "settings": stored.settings | changed,
             "environment": (stored.environment or {}) | found if found else stored.environment,
             "anatomy": target.anatomy or stored.anatomy,
-            "caveat": stored.caveat if target.trials is None else _caveat(target),
+            "caveat": _with_notes(_joined(stored.caveat, _caveat(target)), target),
+            "warnings": list(dict.fromkeys([*stored.warnings, *_harmless_notes(target)])),
+            # The exported rows were scaled when they were read.
+            **({SCALE_ON_READING: None} if hasattr(stored, SCALE_ON_READING) else {}),
             "limits": with_limits(stored.limits, target.limits),
             "stages": {},
             "trials_done": min(trials, stored.trials_done),
@@ -76,13 +84,39 @@ def _gpus(target: Imported) -> int | None:
     return target.gpus
 
 
+def _scale(target: Imported) -> float:
+    """The export of a cut-down model holds the whole model's times already, so its --scale is not applied again."""
+    settings = target.record.settings if target.record else {}
+    return 1 if (settings.get("backend"), settings.get("scale")) == ("megatron", target.scale) else target.scale
+
+
+def _joined(*caveats: str | None) -> str | None:
+    whole = ""
+    for caveat in filter(None, caveats):
+        if f"; {caveat};" not in f"{whole};":
+            whole += f"; {caveat}"
+    return whole.removeprefix("; ") or None
+
+
 def _caveat(target: Imported) -> str | None:
+    """That of each of its rows."""
     caveats = list(target.caveats)
     if target.trials is not None and "caveat" in target.trials.column_names:
         caveats += pc.unique(target.trials["caveat"]).drop_null().to_pylist()
-    if target.scale != 1:
-        caveats.append(scale_caveat(target.scale))
-    return "; ".join(dict.fromkeys(caveats)) or None
+    return _joined(*caveats, scale_caveat(target.scale) if _scale(target) != 1 else None)
+
+
+def _notes(target: Imported) -> list[str]:
+    return list(dict.fromkeys([*target.notes, *target.source_notes, *target.notes_of_other_sources]))
+
+
+def _with_notes(caveat: str | None, target: Imported) -> str | None:
+    """What the import noticed becomes part of the caveat, which every answer and report repeats."""
+    return _joined(caveat, *(note for note in _notes(target) if not note.startswith(_IGNORED)))
+
+
+def _harmless_notes(target: Imported) -> list[str]:
+    return [note for note in _notes(target) if note.startswith(_IGNORED)]
 
 
 def as_trials(target: Imported) -> pa.Table:
@@ -95,11 +129,6 @@ def as_trials(target: Imported) -> pa.Table:
         else pa.chunked_array([pa.nulls(len(given), field.type)])
         for field in TRIALS
     }
-    for name in _TIMES:
-        columns[name] = pc.multiply(columns[name], float(target.scale))
-    for name in ("chunk_times_s", "token_times_s"):
-        columns[name] = _scaled_lists(columns[name].combine_chunks(), target.scale)
-
     constants = {name: getattr(target, name) for name in (*_SET_UP, "device")}
     for name, value in (constants | {"target": target.name, "caveat": _caveat(target)}).items():
         columns[name] = pa.repeat(pa.scalar(value, TRIALS.field(name).type), len(given))
@@ -115,8 +144,4 @@ def as_trials(target: Imported) -> pa.Table:
     }
     for name, default in defaults.items():
         columns[name] = pc.coalesce(columns[name], default)
-    return pa.table(columns).cast(TRIALS)
-
-
-def _scaled_lists(lists: pa.ListArray, scale: float) -> pa.ListArray:
-    return pa.ListArray.from_arrays(lists.offsets, pc.multiply(lists.values, float(scale)), mask=lists.is_null())
+    return scaled(pa.table(columns).cast(TRIALS), _scale(target))

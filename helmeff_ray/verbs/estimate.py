@@ -21,7 +21,7 @@ from helmeff_ray.verbs.answers import Question, answer
 from helmeff_ray.verbs.architectures import described
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.question import WorkloadLike
-from helmeff_ray.verbs.tables import PathLike, folders, warn_once
+from helmeff_ray.verbs.tables import PathLike, folders, listing, warn_once
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,8 @@ def estimate(
     dtype = dtype if dtype and dtype != "auto" else example.dtype or "auto"
     name = _name_of(arch)
     caveat = f"an estimate, not a measurement, from {len(calibration.targets)} targets of {stack_name(example)}"
+    names = {target.name for target in calibration.targets}
+    calibrated_on = [one.model for one in stored if one.model.target in names]
     models, deployments, labels = [], {}, {}
     for layout in layouts:
         model = CostModel(
@@ -80,7 +82,7 @@ def estimate(
             kind="idealized",
             device=example.device,
             gpus=layout.ranks if example.gpus else None,
-            caveat="; ".join(filter(None, [caveat, without_scale_caveat(example.caveat, example.scale)])),
+            caveat="; ".join(filter(None, [caveat, *_caveats_of(calibrated_on)])),
         )
         models.append(model)
         deployments[model.target] = deployment = Deployment(shape, layout.tp, dtype, anatomy)
@@ -103,6 +105,15 @@ def estimate(
         lambda model, batch, each: partial(calibration.predict, deployments[model.target], sequences=batch * each),
         lambda model: labels[model.target],
     )
+
+
+def _caveats_of(models: list[CostModel]) -> list[str]:
+    """Each part of their caveats once, after the names of its targets unless all have it."""
+    targets: dict[str, list[str]] = {}
+    for model in models:
+        for part in filter(None, (without_scale_caveat(model.caveat, model.scale) or "").split("; ")):
+            targets.setdefault(part, []).append(model.target)
+    return [part if len(names) >= len(models) else f"{listing(names, 2)}: {part}" for part, names in targets.items()]
 
 
 def _name_of(arch: PathLike) -> str:

@@ -90,6 +90,15 @@ def test_csv_keeps_text_as_text_and_comes_back_whole(cli, tmp_path):
     assert helmeff_ray.fit(tmp_path / "again")["output_token_s"] == helmeff_ray.fit(run)["output_token_s"]
 
 
-def test_the_papers_scaled_model_is_pointed_out(cli, reference, tmp_path):
-    result = cli("import", reference / "helm-efficiency/logs/a100/mt_nlg.log", "--out", tmp_path)
-    assert "ran 35 of the model's 105 layers; the paper used --scale mt_nlg=3" in result.err
+def test_the_papers_logs_give_whole_models_under_helms_names(cli, reference, tmp_path):
+    result = cli("import", reference / "helm-efficiency/logs/a100", "--out", tmp_path)
+    assert "mt_nlg: it ran 35 of the model's 105 layers" in result.err
+    targets = manifest(tmp_path)["targets"]
+    assert {name: one["settings"]["scale"] for name, one in targets.items() if "layers" in one["caveat"]} == {
+        "mt_nlg": 3
+    }
+    assert [name for name, one in targets.items() if one["helm_name"].endswith("-log")] == ["gpt2"]
+    estimate = cli(
+        "estimate", "--from", tmp_path, "--arch", "opt_66b", "--tp", 4, "--prompt-tokens", 8, "--output-tokens", 8
+    )
+    assert "after the folder's name" in estimate.err and "mt_nlg: it ran 35" in estimate.err

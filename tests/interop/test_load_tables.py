@@ -41,7 +41,7 @@ def test_arrivals_give_load_rows_by_stage(imported, run):
 @pytest.mark.parametrize("records", [requests(), [{"rate": 2, "first_token_p50_s": 0.5}]])
 def test_a_caveat_stays_with_its_stages(imported, run, records):
     imported([row | {"caveat": "replayed"} for row in records])
-    assert manifest(run)["targets"]["t"]["caveat"] == "replayed"
+    assert manifest(run)["targets"]["t"]["caveat"].startswith("replayed")
 
 
 def test_even_requests_that_never_met_are_load_rows_under_arrival_s(imported, run):

@@ -15,7 +15,7 @@ from helmeff_ray.analysis.models.host import host_warning
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.store.completeness import loss_warning, trials_left
 from helmeff_ray.store.files import read_json, write_atomically
-from helmeff_ray.store.manifest import FORMAT_VERSION, read_manifest
+from helmeff_ray.store.manifest import FORMAT_VERSION, TargetRecord, read_manifest
 from helmeff_ray.store.parts import Listing, list_parts
 from helmeff_ray.store.trials import damage, read_trials
 
@@ -95,7 +95,8 @@ def _warn_of_changed_trials(run_dir: Path, fitted: ModelFile) -> None:
 
 def load_models(run_dir: Path) -> list[CostModel]:
     """From the last fit, fitting first if there is none."""
-    records = read_manifest(run_dir).targets
+    manifest = read_manifest(run_dir)
+    records = manifest.targets
     if not (run_dir / "model.json").exists():
         return fit_run(run_dir)
     fitted = _read_fit(run_dir)
@@ -105,4 +106,11 @@ def load_models(run_dir: Path) -> list[CostModel]:
             # A fit from before these were part of a cost model.
             model.cuda_graphs, model.quantized = records[model.target].cuda_graphs, records[model.target].quantized
             model.warnings += filter(None, [host_warning(model)])
+    if any(_predates_migration(model, records.get(model.target)) for model in fitted.models):
+        return fit_targets(manifest, read_trials(run_dir, columns_to_fit(manifest, fitted.method)), fitted.method)
     return fitted.models
+
+
+def _predates_migration(model: CostModel, record: TargetRecord | None) -> bool:
+    """Whether its record has been corrected on reading since it was fitted. A correction always adds a caveat."""
+    return record is not None and "source" in record.settings and model.caveat != record.caveat

@@ -233,7 +233,7 @@ def _worst_cases(runs: list[HelmRun], metric: str, split: str) -> Row:
 def _point(line: _Line, against: str) -> Point:
     assert line.entrant.priced is not None
     row, cost = line.row, line.row[AGAINST[against]]
-    is_by_token = against == "dollars" and line.entrant.priced.rates.usd_per_output_token is not None
+    is_by_token = against == "dollars" and line.entrant.priced.rates.token_price is not None
     interval = None
     if not is_by_token and row["high_s"] is not None:
         interval = Interval(cost * row["low_s"] / row["runtime_s"], cost * row["high_s"] / row["runtime_s"])
