@@ -35,10 +35,31 @@ exit codes: 0 done, 1 a target or a check failed, or a regression, 2 bad input, 
 HYDRA_FLAGS = ("multirun", "cfg", "package", "info", "resolve")
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value, and refuses a second one, which argparse would silently put in its place."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if flag:
+            parser.refuse_repeat(self, value)
+        setattr(namespace, self.dest, value)
+
+
+class _OnOrOff(argparse.BooleanOptionalAction):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        parser.refuse_repeat(self, flag)
+        super().__call__(parser, namespace, value, flag)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would stop working when a flag is added.
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        self.register("action", None, _Once)
+        self._given: dict[str, object] = {}
+
+    def refuse_repeat(self, action: argparse.Action, value: object) -> None:
+        if (earlier := self._given.setdefault(action.dest, value)) is not value and earlier != value:
+            self.error(f"{'/'.join(action.option_strings)} takes one value, and was given {earlier} and {value}")
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
@@ -128,9 +149,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     estimate.add_argument("--pp", type=int, default=1, metavar="N")
     estimate.add_argument("--dtype", help="by default that of the run")
     estimate.add_argument("--backend", help="which of the run's backends to calibrate on")
-    estimate.add_argument(
-        "--cuda-graphs", action=argparse.BooleanOptionalAction, help="calibrate on its replayed, or its eager, targets"
-    )
+    estimate.add_argument("--cuda-graphs", action=_OnOrOff, help="calibrate on its replayed, or its eager, targets")
     add_request(estimate)
 
     compare = verb("compare", "what changed from baseline runs to a new one, and whether it is more than noise")

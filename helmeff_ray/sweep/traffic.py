@@ -1,7 +1,7 @@
 """Requests to be played against a server, real or simulated."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,20 @@ class Traffic:
     arrival_s: NDArray[np.float64] | None = None
     # How many requests each entry stands for; None for one each. Never beside `arrival_s`.
     counts: NDArray[np.integer] | None = None
+    # The parts of each prompt that a provider read from its cache, and wrote to it. Only prices depend on them.
+    cached_tokens: NDArray[np.integer] | None = None
+    cache_write_tokens: NDArray[np.integer] | None = None
+    # Whether the source shows that prompts share prefixes, which a server's prefix cache would not compute again.
+    shares_prefixes: bool = False
+    # The resolution of the source's clock, if arrivals were spread over its ticks; else 0.
+    tick_s: float = 0
 
     def __len__(self) -> int:
         return len(self.prompt_tokens)
+
+    def taken(self, chosen: NDArray[np.intp] | slice) -> "Traffic":
+        arrays: dict[str, Any] = {name: one[chosen] for name, one in vars(self).items() if isinstance(one, np.ndarray)}
+        return replace(self, **arrays)
 
     def drawn(self, count: int, chance: np.random.Generator) -> "Traffic":
         """Lengths in its own mix, in a random order. A short list is used up before any entry comes again."""

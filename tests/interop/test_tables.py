@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import io
 import json
@@ -55,6 +56,7 @@ def test_text_that_is_not_prose_keeps_its_characters(text, encoding):
         "[2026] trace\nisl,osl\r1200,30\risl,osl\r7,0",
         'sep=,\nprompt_tokens, output_tokens, text\n"1,200", 30.0, "a\nb"\n7, 0,\n',
         "prompt_tokens;output_tokens;note\n1 200;30;é\n;;\n7;0;\n".encode("cp1252"),
+        "isl,osl,note\n1200,30\n \n7,0,,,\n",
         "isl,osl,text\n1200,30,”\n7,0,é".encode()[:-1],
         "prompt_tokens\toutput_tokens\r\n1200\t30\r\n7\t0\r\n".encode("utf-16"),
         '{"input_length": 1200, "output_length": 30}\n\n{"output_length": 0, "input_length": "7"}\n',
@@ -76,6 +78,9 @@ def test_a_compressed_file_and_columns_named_by_the_user(read):
     content = gzip.compress(b"a,input_tokens,prompt_tokens\n30,1200,1\n0,7,1\n")
     requests, notes = read(content, "w.csv.gz", prompt_tokens="input_tokens", output_tokens="A")
     assert requests == EXPECTED and "ignored columns: prompt_tokens" in notes
+    assert read(bz2.compress(b"isl,osl\n1200,30\n7,0"), "w.csv.bz2")[0] == EXPECTED
+    with pytest.raises(InputError, match="damaged or cut short"):
+        read(content[:-9], "w.csv.gz")
 
 
 def test_a_dotted_column_reaches_into_objects(read):
@@ -124,7 +129,7 @@ def test_a_failure_in_any_spelling_is_skipped_and_counted(read, heading, good, b
     ],
 )
 def test_a_failure_counts_whichever_line_its_key_first_appears_on(read, monkeypatch, failure):
-    monkeypatch.setattr(json_records, "_PIECE_BYTES", 500)
+    monkeypatch.setattr(json_records, "_RECORDS_A_PIECE", 8)
     requests, notes = read(lines(*[reply(9, 2)] * 50, failure))
     assert requests == [(9, 2)] * 50 and "1 of 51 rows was skipped as failed (" in notes
 
@@ -186,7 +191,9 @@ def test_odd_rows_far_into_a_file_lose_no_other_row(read):
         (lines({"a": {"isl": 1}, "b": {"isl": 2}, "osl": 1}), "'a.isl' and 'b.isl' could each be"),
         (parquet({"isl": [1, None], "osl": [1, 2]}), "row 2: prompt_tokens is missing"),
         (parquet({"isl": [1], "osl": [1]})[:-9], "damaged or cut short"),
-        (gzip.compress(b"isl,osl\n1,2\n", mtime=0)[:-9], "damaged or cut short"),
+        (gzip.compress(b"isl,osl\n1,2\n", mtime=0), "name must end in .gz"),
+        ('isl,osl,text\n1,2,"a\nb"\n\n3\n', "line 5: output_tokens is missing"),
+        ('isl,osl,text\n1,2,"open\n3,4,"x"\n', "line 2: a quote is misplaced"),
         (b"PK\3\4\0\0", "Save a spreadsheet as CSV"),
     ],
 )

@@ -18,7 +18,13 @@ class Pairs(argparse.Action):
             pair = {name: convert(text)} if equals else {self.const: convert(word)}
         except ValueError:
             parser.error(f"{flag} takes {self.metavar}, not {word!r}")
-        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | pair)
+        earlier = getattr(namespace, self.dest) or {}
+        for key in pair.keys() & earlier.keys():
+            if earlier[key] != pair[key]:
+                parser.error(
+                    f"{flag} takes one value{f' for {key}' * bool(key)}, and was given {earlier[key]} and {pair[key]}"
+                )
+        setattr(namespace, self.dest, earlier | pair)
 
 
 def add_columns(verb: argparse.ArgumentParser) -> None:

@@ -1,11 +1,13 @@
-"""CSV and TSV. Arrow splits regular rows; from the first irregular one on, the slower `csv` module does."""
+"""CSV and TSV, split by Arrow, below any title and without blank rows or repeated headers."""
 
 import csv
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +20,7 @@ from helmeff_ray.interop.tabular.source import ROWS_PER_BATCH, CountWanted, Sour
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 30
 # Traces may hold the prompts themselves.
-_LONGEST_CELL = 2**28
+_LONGEST_ROW_BYTES = 2**25
 _TOTALS = ("total", "totals", "subtotal", "grand total")
 # Higher up, these may be the name of a task.
 _LAST_ROW_TOTALS = (*_TOTALS, "sum", "average", "mean")
@@ -38,9 +40,14 @@ class _Header(NamedTuple):
 
 class Delimited(Source):
     def __init__(self, path: Path, utf8: bytes, count_wanted: CountWanted) -> None:
-        csv.field_size_limit(_LONGEST_CELL)
-        self._path, self._utf8 = path, utf8
-        self._header = self._find_header(count_wanted)
+        self._path = path
+        self._header = _find_header(utf8, count_wanted)
+        lines = list(itertools.islice(io.BytesIO(utf8), self._header.line))
+        delimiter = self._header.delimiter.encode()
+        self._body = utf8[sum(map(len, lines)) :]
+        if delimiter + b" " in lines[-1]:  # Arrow takes a quote after a space for text.
+            self._body = self._body.replace(delimiter + b' "', delimiter + b'"')
+        self._has_quotes = b'"' in self._body
         self.headings = self._header.headings
         self.headings_place = f" line {self._header.line}"
         self.decimal_comma = self._header.delimiter == ";"
@@ -48,6 +55,7 @@ class Delimited(Source):
         self._dropped: list[int] = []
 
     def batches(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
+        self._refuse_stray_quotes()
         seen, last_label, last_record = 0, "", 0
         for columns in self._record_batches():
             if _are_numerals(columns[0]) and not self.headings[0].isdigit():
@@ -72,42 +80,30 @@ class Delimited(Source):
                 record += 1
         return f"line {self._line_of(record)}"
 
-    def _lines(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(io.BytesIO(self._utf8), encoding="utf-8", newline="")
+    def _refuse_stray_quotes(self) -> None:
+        """Arrow would let a quote that is never closed swallow the rows after it."""
+        if not self._has_quotes:
+            return
+        inside = b"[^%b\n]" % re.escape(self._header.delimiter.encode())
+        quoted_cell = b'(?<!%b)"(?:[^"]++|"")*+"(?!%b)' % (inside, inside)
+        valid = re.match(b'(?:[^"]++|%b|(?<=%b)")*+' % (quoted_cell, inside), self._body)
+        if valid and valid.end() < len(self._body):
+            line = self._header.line + 1 + self._body.count(b"\n", 0, valid.end())
+            raise InputError(f"{self._path} line {line}: a quote is misplaced, or is never closed.")
 
-    def _find_header(self, count_wanted: CountWanted) -> _Header:
-        """The line and the delimiter that give the most of the wanted headings."""
-        options = []
-        for number, line in enumerate(itertools.islice(self._lines(), _MOST_TITLE_LINES), 1):
-            for delimiter in _DELIMITERS:
-                headings = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                options.append(_Header(number, delimiter, headings))
-        return max(options, key=lambda header: (count_wanted(header.headings), len(header.headings)))
-
-    def _record_batches(self) -> Iterator[list[pa.Array]]:
+    def _split(self, text: bytes, on_ragged: Callable[[Any], str] | None = None) -> Iterator[pa.Table]:
         """Every column as text, with null for an empty cell."""
-        done = 0
-        try:
-            for columns in self._split_by_arrow():
-                done += len(columns[0])
-                yield columns
-        except (pa.ArrowInvalid, _Irregular):
-            records = (cells for _, cells in itertools.islice(self._records(), done, None))
-            while chunk := list(itertools.islice(records, ROWS_PER_BATCH)):
-                yield [
-                    pa.array([cells[index] or None for cells in chunk], pa.string())
-                    for index in range(len(self.headings))
-                ]
-
-    def _split_by_arrow(self) -> Iterator[list[pa.Array]]:
-        has_quotes = self._utf8.find(b'"', self._body_start()) >= 0
-        if has_quotes and f'{self._header.delimiter} "'.encode() in self._utf8:
-            raise _Irregular  # Arrow takes a quote after a space for text.
         names = [str(index) for index in range(len(self.headings))]
         reader = pyarrow.csv.open_csv(
-            pa.BufferReader(memoryview(self._utf8)[self._body_start() :]),
-            pyarrow.csv.ReadOptions(column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=self._header.delimiter, newlines_in_values=has_quotes),
+            pa.BufferReader(text or b"\n"),
+            # Only without threads does a ragged row know its number.
+            pyarrow.csv.ReadOptions(column_names=names, block_size=_LONGEST_ROW_BYTES, use_threads=False),
+            pyarrow.csv.ParseOptions(
+                delimiter=self._header.delimiter,
+                newlines_in_values=self._has_quotes,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_ragged,
+            ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
                 null_values=[""],
@@ -115,31 +111,50 @@ class Delimited(Source):
                 check_utf8=False,
             ),
         )
-        for batch in reader:
-            if has_quotes and any(pc.match_substring(column, "\n").true_count for column in batch.columns):
-                raise _Irregular  # Arrow lets a quote that is never closed swallow the lines after it.
-            yield batch.columns
+        yield from map(pa.table, reader)
+        yield reader.schema.empty_table()  # The last rows may all be ragged.
 
-    def _body_start(self) -> int:
-        return sum(map(len, itertools.islice(io.BytesIO(self._utf8), self._header.line)))
+    def _record_batches(self) -> Iterator[list[pa.Array]]:
+        """Rows that lack their last empty cells, or have too many, are padded or trimmed and put back in place."""
+        ragged: deque[Any] = deque()
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        """Each record below the header, with the line that it starts on and a cell for every heading."""
-        body = itertools.islice(self._lines(), self._header.line, None)
-        reader = csv.reader(body, delimiter=self._header.delimiter, skipinitialspace=True, strict=True)
-        width, line = len(self.headings), self._header.line + 1
-        try:
-            for cells in reader:
-                if len(cells) > width and any(cell.strip() for cell in cells[width:]):
-                    raise InputError(f"{self._path} line {line}: it has {len(cells)} fields, and the header {width}.")
-                if cells:
-                    yield line, cells + [""] * (width - len(cells))
-                line = self._header.line + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(f"{self._path} line {line}: a quote is misplaced, or cut short ({error}).") from error
+        def set_aside(row: Any) -> str:
+            ragged.append(row)
+            return "skip"
+
+        done = 0
+        for table in self._split(self._body, set_aside):
+            rows: list[Any] = []
+            while ragged and ragged[0].number <= done + len(table) + len(rows) + 1:
+                rows.append(ragged.popleft())
+            if rows:
+                is_ragged = np.zeros(len(table) + len(rows), bool)
+                is_ragged[[row.number - 1 - done for row in rows]] = True
+                evened = self._split("".join(map(self._evened, rows)).encode())
+                table = pa.concat_tables([table, *evened]).take(np.argsort(np.argsort(is_ragged, kind="stable")))
+            done += len(table)
+            for batch in table.to_batches(ROWS_PER_BATCH):
+                if len(batch):
+                    yield batch.columns
+
+    def _evened(self, row: Any) -> str:
+        delimiter, extra = self._header.delimiter, row.actual_columns - row.expected_columns
+        if extra < 0:
+            return f"{row.text}{delimiter * -extra}\n"
+        kept, *dropped = row.text.rsplit(delimiter, extra)
+        if any(cell.strip() not in ("", '""') for cell in dropped):
+            line = self._header.line + 1 + self._body.count(b"\n", 0, self._body.find(row.text.encode()))
+            raise InputError(
+                f"{self._path} line {line}: it has {row.actual_columns} fields, and the header {row.expected_columns}."
+            )
+        return f"{kept}\n"
 
     def _line_of(self, record: int) -> int:
-        line, _ = next(itertools.islice(self._records(), record, None))
+        line = self._header.line + 1 + record
+        for columns in self._record_batches():
+            line += sum(pc.sum(pc.count_substring(column[:record], "\n")).as_py() or 0 for column in columns)
+            if (record := record - len(columns[0])) < 0:
+                break
         return line
 
     def _blank_or_header(self, columns: list[pa.Array]) -> np.ndarray:
@@ -162,15 +177,23 @@ class Delimited(Source):
         return InputError(f"{self._path} line {self._line_of(record)}: this is a total, not a request. Delete it.")
 
 
+def _find_header(utf8: bytes, count_wanted: CountWanted) -> _Header:
+    """The line and the delimiter that give the most of the wanted headings."""
+    csv.field_size_limit(_LONGEST_ROW_BYTES)
+    options = [
+        _Header(number, delimiter, next(csv.reader([line.decode()], delimiter=delimiter, skipinitialspace=True)))
+        for number, line in enumerate(itertools.islice(io.BytesIO(utf8), _MOST_TITLE_LINES), 1)
+        for delimiter in _DELIMITERS
+        if len(line) < _LONGEST_ROW_BYTES
+    ]
+    return max(options, key=lambda one: (count_wanted(one.headings), len(one.headings)), default=_Header(1, ",", []))
+
+
 def _are_numerals(cells: pa.Array) -> bool:
     """Whether no cell is blank or has a letter. Its bytes tell that far sooner than its cells."""
     if cells.null_count or not len(cells):
         return False
     _, offsets, data = cells.buffers()
-    end = np.frombuffer(offsets, np.int32, cells.offset + len(cells) + 1)[-1]
-    characters = np.frombuffer(data, np.uint8, end)
+    start, end = np.frombuffer(offsets, np.int32)[[cells.offset, cells.offset + len(cells)]]
+    characters = np.frombuffer(data, np.uint8, end - start, start)
     return bool(characters.min() > ord(" ") and characters.max() <= ord("9"))
-
-
-class _Irregular(Exception):
-    """Arrow would split the rows from here on wrongly."""

@@ -1,7 +1,5 @@
 """A file of requests becomes typed columns, its failed rows, and an account of what was not used."""
 
-import gzip
-import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,9 +19,8 @@ from helmeff_ray.interop.tabular.json_records import JsonRecords, is_json
 from helmeff_ray.interop.tabular.source import CountWanted, Source
 from helmeff_ray.interop.tabular.values import Faults, read_cells
 from helmeff_ray.store.schema import TRIALS
-from helmeff_ray.textfile import decode
+from helmeff_ray.textfile import decode, read_bytes
 
-_GZIP_MAGIC = b"\x1f\x8b"
 # Further on, a NUL may be part of a logged prompt.
 _CHARACTERS_WITHOUT_NUL = 4096
 _MOST_NAMED_COLUMNS = 40
@@ -121,32 +118,29 @@ def open_table(path: Path, count_wanted: CountWanted) -> Source:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except pa.ArrowException as error:
         raise InputError(f"{path} is damaged or cut short ({describe(error, 200)}).") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or describe(error, 200)}.") from error
 
 
 def _open(path: Path, count_wanted: CountWanted) -> Source:
-    with path.open("rb") as file:
-        head = file.peek(len(parquet.MAGIC))
-        if head.startswith(parquet.MAGIC):
-            return parquet.Parquet(path)
-        data = file.read()
-    if head.startswith(_GZIP_MAGIC):
-        data = gzip.decompress(data)
+    if path.suffix == ".parquet":
+        return parquet.Parquet(path)
+    data = read_bytes(path)
     if data.startswith(parquet.MAGIC):
         return parquet.Parquet(pa.BufferReader(data))
     try:
         text = decode(data, path, _CHARACTERS_WITHOUT_NUL)
     except InputError as error:
-        raise InputError(f"{path} is not CSV, TSV, JSON Lines or Parquet. Save a spreadsheet as CSV.") from error
-    del data  # So that a large file is in memory twice at most.
+        raise InputError(
+            f"{path} is not CSV, TSV, JSON, JSON Lines or Parquet. Save a spreadsheet as CSV, and unpack an archive; "
+            "a compressed file's name must end in .gz, .bz2 or .zst."
+        ) from error
+    del data
     if not text or text.isspace():
         raise InputError(f"{path} is empty.")
-    utf8 = text.encode()
-    del text
-    return JsonRecords(path, utf8, count_wanted) if is_json(utf8) else Delimited(path, utf8, count_wanted)
+    return JsonRecords(path, text, count_wanted) if is_json(text) else Delimited(path, text.encode(), count_wanted)
 
 
 def _read(

@@ -1,5 +1,6 @@
 """Read a column's cells as people write them. Arrow takes the plain ones, and Python each distinct other one."""
 
+import json
 import math
 import re
 from typing import Any, NamedTuple
@@ -53,9 +54,14 @@ def read_cells(cells: pa.Array, column: Column, decimal_comma: bool) -> tuple[pa
     return values, Faults(odd_rows[faulty], messages.drop_null()) if faulty.any() else None
 
 
+def _arrow_type(column: Column) -> pa.DataType:
+    return pa.int64() if column.type is int and column.most >= 2**31 else _ARROW_TYPES[column.type]
+
+
 def _as_text(cells: pa.Array) -> pa.Array:
     if pa.types.is_nested(cells.type):
-        return pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], pa.string())
+        texts = [None if cell is None else json.dumps(cell, default=str) for cell in cells.to_pylist()]
+        return pa.array(texts, pa.string())
     if pa.types.is_duration(cells.type):
         # Cast to text, it would be a bare count of its units.
         return pc.binary_join_element_wise(cells.cast(pa.string()), cells.type.unit, " ")
@@ -63,7 +69,7 @@ def _as_text(cells: pa.Array) -> pa.Array:
 
 
 def _cast_if_all_good(cells: pa.Array, column: Column) -> pa.Array | None:
-    kind = _ARROW_TYPES[column.type]
+    kind = _arrow_type(column)
     if cells.null_count and not column.may_be_blank:
         return None
     if column.type not in (int, float):
@@ -86,7 +92,7 @@ def _in_range(numbers: pa.Array, column: Column) -> pa.Array:
 
 def _plain_numbers(text: pa.Array, column: Column) -> pa.Array:
     """Null for every cell that needs a closer look."""
-    kind = _ARROW_TYPES[column.type]
+    kind = _arrow_type(column)
     if column.type not in _PLAIN_NUMBER:
         return pa.nulls(len(text), kind)
     is_plain = pc.match_substring_regex(text, _PLAIN_NUMBER[column.type])
@@ -106,7 +112,7 @@ def _parse_each(texts: list[str], column: Column, decimal_comma: bool) -> tuple[
             shown = f"{text[:_LONGEST_QUOTED_VALUE]!r} " if text else ""
             values.append(None)
             messages.append(f"{column.name} {shown}{error}")
-    return pa.array(values, _ARROW_TYPES[column.type]), pa.array(messages, pa.string())
+    return pa.array(values, _arrow_type(column)), pa.array(messages, pa.string())
 
 
 def _parse(text: str, column: Column, decimal_comma: bool) -> Any:
