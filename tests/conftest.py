@@ -46,12 +46,13 @@ WHY_ABSENT = {
     "llama_cpp": lambda: _lacks_programs("llama-server"),
     "helm": _lacks_helm,
     "browser": lambda: _lacks_programs("chromium") or _lacks_modules("playwright"),
+    "slow": lambda: None,
     "gpu": lambda: None if this_machine().gpu else "there is no NVIDIA GPU",
 }
 
 
 def pytest_addoption(parser):
-    parser.addoption("--everyday", action="store_true", help="leave out tests that need a heavy component")
+    parser.addoption("--everyday", action="store_true", help="leave out slow tests, and those of heavy components")
     parser.addoption("--extended", action="store_true", help="add the long scenarios that CI has no time for")
     parser.addoption("--no-skips", action="store_true", help="a skipped test fails, unless it is a gpu test")
 
