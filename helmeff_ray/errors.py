@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from helmeff_ray.masking import masked
+
 
 class InputError(ValueError):
     """What the user gave cannot be used. The command line exits with 2."""
@@ -22,7 +24,7 @@ def suggest(given: str, known: Iterable[str]) -> str:
 
 def describe(error: BaseException, limit: int = 600) -> str:
     """An exception as one bounded line, for a row or a message."""
-    text = " ".join(str(error).split())
+    text = " ".join(masked(str(error)).split())
     if not isinstance(error, InputError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
     return text if len(text) <= limit else text[: limit - 1] + "…"

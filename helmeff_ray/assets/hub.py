@@ -6,8 +6,10 @@ import os
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from helmeff_ray.errors import InputError, describe
+from helmeff_ray.network import is_loopback, no_proxy_variables
 from helmeff_ray.textfile import read_text
 
 Part = Literal["config", "tokenizer", "weights"]
@@ -75,6 +77,9 @@ def _download(model_id: str, part: Part) -> Path:
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     disable_progress_bars()
+    # The hub's client takes its proxy from the environment, and would send it HF_TOKEN for a mirror on this machine.
+    if is_loopback(mirror := os.environ.get("HF_ENDPOINT", "")):
+        os.environ.update(no_proxy_variables(urlsplit(mirror).hostname or ""))
     if part == "config":
         folder = Path(hf_hub_download(model_id, "config.json")).parent
         with contextlib.suppress(HfHubHTTPError, EntryNotFoundError):  # Few models have it.

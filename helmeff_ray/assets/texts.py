@@ -8,6 +8,7 @@ from pathlib import Path
 from helmeff_ray.assets.cache import cache_folder, write_to_cache
 from helmeff_ray.config.schema import Prompts
 from helmeff_ray.errors import InputError, describe
+from helmeff_ray.network import proxy_for
 from helmeff_ray.sweep.prompts import PromptText
 from helmeff_ray.textfile import decode, read_text
 
@@ -65,7 +66,8 @@ def _book(number: int, url_pattern: str) -> Path:
         return path
     url = url_pattern.replace("{id}", str(number))
     try:
-        with urllib.request.build_opener().open(url, timeout=60) as reply:
+        proxies = urllib.request.ProxyHandler(None if proxy_for(url) else {})
+        with urllib.request.build_opener(proxies).open(url, timeout=60) as reply:
             text = decode(reply.read(_LARGEST_BOOK_BYTES), url)
         # A login portal or a cut connection must not be cached as a book.
         if not re.search(r"END OF TH\w+ PROJECT GUTENBERG", text):

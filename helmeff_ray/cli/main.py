@@ -8,6 +8,7 @@ import sys
 
 from helmeff_ray.cli.parser import parse
 from helmeff_ray.errors import InputError, Stopped
+from helmeff_ray.masking import masked
 
 BAD_INPUT = 2
 RESUMABLE = 75
@@ -22,7 +23,7 @@ class _ToStderr(logging.Handler):
 
 def _say(text: str) -> None:
     # Error texts come from engines and servers; they must not be able to steer the terminal.
-    printable = "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
+    printable = "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in masked(text))
     with contextlib.suppress(OSError):  # A closed terminal or a full log must not hide the exit code.
         print(printable, file=sys.stderr, flush=True)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from helmeff_ray.config.providers import Presets, without_provider_key
 from helmeff_ray.errors import InputError, suggest
 
 _ANOTHER_ENTRY = re.compile(r"\$\{(?:model)?\.([\w+-]+)\}")
@@ -20,7 +21,7 @@ def detach_clones(models: Any) -> None:
                 models[name] = {"like": other[1]}
 
 
-def fill_clones(models: DictConfig, from_catalog: Callable[[str], Any]) -> None:
+def fill_clones(models: DictConfig, from_catalog: Callable[[str], Any], presets: Presets) -> None:
     """`from_catalog` gives None for a name that it lacks."""
 
     def whole(name: str, entry: Any, chain: tuple[str, ...]) -> Any:
@@ -34,7 +35,10 @@ def fill_clones(models: DictConfig, from_catalog: Callable[[str], Any]) -> None:
         if original is None:
             known = map(str, models)
             raise InputError(f"model.{name}.like: no {other} is in this sweep or the catalog. {suggest(other, known)}")
-        return OmegaConf.merge(whole(other, original, (*chain, other)), own)
+        original = whole(other, original, (*chain, other))
+        return OmegaConf.merge(
+            without_provider_key(original, presets) if {"url", "provider"} & own.keys() else original, own
+        )
 
     for key in list(models):
         models[key] = whole(str(key), models[key], (str(key),))

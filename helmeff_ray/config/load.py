@@ -113,7 +113,7 @@ class _Composer:
             OmegaConf.update(tree, key, value, force_add=True)
         detach_clones(tree.get("model"))
         if isinstance(tree.get("model"), DictConfig):
-            fill_clones(tree.model, self._catalog_entry)
+            fill_clones(tree.model, self._catalog_entry, self._preset)
         for key in words.removals:
             parent, _, leaf = key.rpartition(".")
             node = OmegaConf.select(tree, parent)
@@ -124,11 +124,14 @@ class _Composer:
             if len(tree.model) > 1 and tree.model.get("api") == {"url": None}:  # A sweep's own, which nobody filled in.
                 del tree.model["api"]
             for name in list(tree.model):
-                tree.model[name] = with_provider(tree.model[name], lambda preset: self._file("provider", preset))
+                tree.model[name] = with_provider(tree.model[name], self._preset)
         written = OmegaConf.to_container(tree)
         with secrets_as_references(written):
             resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
         return cast(dict[str, Any], _with_numbers_read(written, resolved, key=""))
+
+    def _preset(self, name: str) -> DictConfig:
+        return self._file("provider", name)
 
     def _catalog_entry(self, name: str) -> Any:
         return self._file("model", name).get(name) if name in self._options["model"] else None

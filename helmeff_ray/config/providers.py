@@ -1,30 +1,87 @@
 """Fill in a model entry from its provider's preset."""
 
+import re
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from omegaconf import DictConfig, OmegaConf
 
 from helmeff_ray.registry import default_dialect, dialect_of_route
 
+Presets = Callable[[str], DictConfig]
+
 # A URL on one of these hosts needs no `provider`.
 _HOSTS = {"api.openai.com": "openai", "api.anthropic.com": "anthropic", "generativelanguage.googleapis.com": "gemini"}
+# Where a provider with a dialect of its own also speaks OpenAI's: Gemini's /v1beta/openai, and Vertex AI's /openapi.
+_OPENAI_COMPATIBLE_PATH = re.compile(r"/(openai|openapi)(/v\d\w*)?/*$")
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-def with_provider(entry: Any, preset: Callable[[str], DictConfig]) -> Any:
+def with_provider(entry: Any, presets: Presets) -> Any:
     if not isinstance(entry, DictConfig):
         return entry
+    preset = _preset_of(entry, presets)
+    defaults = preset.copy()
+    if not preset and "url" in entry and not entry.get("serve"):
+        defaults.backend = default_dialect().name
+    _adapt_to_url(defaults, preset, _url_of(entry))
+    whole = OmegaConf.merge(defaults, {key: value for key, value in entry.items_ex(False) if value is not None})
+    assert isinstance(whole, DictConfig)
+    if isinstance(entry.get("variants"), DictConfig):
+        shares_key = without_provider_key(entry, presets).get("key_env") is not None
+        for name, variant in entry.variants.items():
+            if isinstance(variant, DictConfig) and variant.get("url"):
+                own = OmegaConf.create({"key_env": preset.get("key_env"), "backend": preset.get("backend")})
+                _adapt_to_url(own, preset, _url_of(variant))
+                if not shares_key and "key_env" not in variant:
+                    whole.variants[name].key_env = own.key_env
+                if own.backend and not (entry.get("backend") or variant.get("backend")):
+                    whole.variants[name].backend = own.backend
+    return whole
+
+
+def without_provider_key(entry: Any, presets: Presets) -> Any:
+    """A `key_env` that repeats the preset's, for the preset's host, says nothing about a copy that has another URL."""
+    if not isinstance(entry, DictConfig) or not entry.get("key_env"):
+        return entry
+    preset = _preset_of(entry, presets)
+    if entry.key_env != preset.get("key_env") or not _is_on_host_of(preset, _url_of(entry)):
+        return entry
+    copy = entry.copy()
+    del copy["key_env"]
+    return copy
+
+
+def _preset_of(entry: DictConfig, presets: Presets) -> DictConfig:
+    provider = entry.get("provider") or _HOSTS.get(_url_of(entry).hostname or "")
+    return presets(str(provider)) if provider else OmegaConf.create()
+
+
+def _url_of(entry: DictConfig) -> SplitResult:
     try:
-        url = urlsplit(str(entry.get("url") or ""))
+        url = urlsplit(str(entry.get("url") or "").strip())
+        _ = url.port
     except ValueError:
-        return entry  # Validation says what is wrong with it.
-    provider = entry.get("provider") or _HOSTS.get(url.hostname or "")
-    layers: list[Any] = []
-    if provider:
-        layers.append(preset(str(provider)))
-    elif "url" in entry and not entry.get("serve"):
-        layers.append({"backend": default_dialect().name})
+        return urlsplit("")  # Validation says what is wrong with it.
+    return url
+
+
+def _adapt_to_url(defaults: DictConfig, preset: DictConfig, url: SplitResult) -> None:
+    """The preset's key stays on the preset's host, and the URL's path may name another dialect."""
+    if not _is_on_host_of(preset, url):
+        defaults.key_env = None
     if routed := dialect_of_route(url.path):
-        layers.append({"backend": routed.name})
-    return OmegaConf.merge(*layers, {key: value for key, value in entry.items_ex(False) if value is not None})
+        defaults.backend = routed.name
+    elif _OPENAI_COMPATIBLE_PATH.search(url.path) and preset.get("backend") in ("gemini", "anthropic"):
+        defaults.backend = default_dialect().name
+
+
+def _is_on_host_of(preset: DictConfig, url: SplitResult) -> bool:
+    """With the same scheme and port. A regional subdomain, such as eu.api.openai.com, counts."""
+    own = _url_of(preset)
+    if not (own.hostname and url.geturl()):
+        return True
+    ports = {one.port or _DEFAULT_PORTS.get(one.scheme) for one in (own, url)}
+    is_same_host = re.fullmatch(rf"([a-z\d-]+\.)?{re.escape(own.hostname)}", url.hostname or "")
+    return bool(is_same_host) and url.scheme == own.scheme and len(ports) == 1

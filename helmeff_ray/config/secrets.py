@@ -7,26 +7,18 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl
 
+from helmeff_ray.config.command_secrets import holds_secret, is_secret_option
 from helmeff_ray.errors import InputError
+from helmeff_ray.masking import OPAQUE, PROVIDER_KEY, environment_secrets, is_secret_name
 
 _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _MENTION = re.compile(r"oc\.env:\s*['\"]?(\w+)")
 # Under a model's entry, these reach a worker and nothing else, so a reference in them can wait until then.
 _SENT_TO_WORKERS = ("engine", "body", "headers", "url", "serve")
-# By its last word, so that max_tokens, token_s and tokenizer are none.
-_SECRET_NAME = re.compile(
-    r"(^|[_.-])(api_?key|key|token|secret|password|passwd|auth|authorization|credentials?|signature|sig|pat)$"
-    r"|[a-z](?-i:Key|Token|Secret|Password)$",
-    re.IGNORECASE,
-)
-_HARMLESS_NAME = re.compile(r"(cache|idempotency|sort|routing)[_-]?key$|(bos|eos|pad|unk|sep|stop|end)_token$", re.I)
-_KNOWN_SECRET = re.compile(
-    r"\b(Bearer|Basic) +[\w.~+/=-]{16,}|(?<![\w/.-])(sk-|hf_|gsk_|xai-|AIza|gh[pous]_|eyJ)(?=[\w.-]*[A-Z\d])[\w.-]{16,}"
-)
+_CREDENTIALS = re.compile(r"\b(Bearer|Basic) +[\w.~+/=-]{16,}")
 _AUTHORIZATION = re.compile(r"(bearer|basic|token) +\S", re.IGNORECASE)
-# A long stretch of letters and digits, as no name or number has.
-_OPAQUE = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12,}")
-_ASSIGNMENT = re.compile(r"([A-Za-z_][\w-]*)=['\"]?(?=[^\s'\"$`])")
+# The words of a list are read as one text, since a flag's value is the next word.
+_WORD_BREAK = "\0"
 _PLAIN_QUERY_NAME = re.compile(r"version|model|deployment|region|project", re.IGNORECASE)
 _LONGEST_PLAIN_QUERY_VALUE = 15
 # A shorter value may be a stand-in, such as "not-needed", and may occur anywhere by chance.
@@ -36,18 +28,18 @@ Place = tuple[str, ...]
 
 
 def _texts(tree: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:
-    if isinstance(tree, str):
-        yield place, tree
-    elif isinstance(tree, dict):
+    if isinstance(tree, dict):
         for key, value in tree.items():
             yield from _texts(value, (*place, str(key)))
     elif isinstance(tree, list | tuple):
+        yield place, _WORD_BREAK.join(str(word) if isinstance(word, str | int | float) else "" for word in tree)
         for value in tree:
-            yield from _texts(value, place)
-
-
-def _is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
+            if isinstance(value, dict | list | tuple):
+                yield from _texts(value, place)
+    elif isinstance(tree, str):
+        yield place, tree
+    elif type(tree) is int and place and is_secret_option(place[-1], str(tree)):
+        yield place, str(tree)
 
 
 def _section(place: Place) -> str | None:
@@ -61,27 +53,26 @@ def _section(place: Place) -> str | None:
 
 
 def _is_secret_at(place: Place, text: str) -> bool:
-    """By where it stands and what it looks like. References have been taken out of it."""
-    section = _section(place)
-    if _KNOWN_SECRET.search(text):
+    """By where it stands and what it looks like. A reference is no secret."""
+    section, literal = _section(place), without_references(text).replace(_WORD_BREAK, " ")
+    if _CREDENTIALS.search(literal) or PROVIDER_KEY.search(literal):
         return True
     if section == "url":
-        return any(_is_secret_parameter(name, value) for name, value in parse_qsl(text.partition("?")[2]))
-    if section == "serve":
-        return any(_is_secret_name(name) for name in _ASSIGNMENT.findall(text.replace("={key}", "")))
-    if section == "headers" and _AUTHORIZATION.match(text):
+        return any(_is_secret_parameter(name, value) for name, value in parse_qsl(literal.partition("?")[2]))
+    if section == "headers" and _AUTHORIZATION.match(literal):
         return True
-    if section and _is_secret_name(place[-1]):
-        return text.strip().lower() not in ("", "bearer", "basic", "token")
-    if place[0] == "slurm":
-        return any(map(_is_secret_name, _ASSIGNMENT.findall(text)))
-    return False
+    if section and is_secret_name(place[-1]):
+        return literal.strip().lower() not in ("", "bearer", "basic", "token", "{key}")
+    # An engine's options become its server's flags.
+    if section == "engine" and is_secret_option(place[-1], literal):
+        return True
+    return (section in ("serve", "engine") or place[0] == "slurm") and holds_secret(text.split(_WORD_BREAK))
 
 
 def _is_secret_parameter(name: str, value: str) -> bool:
-    if _is_secret_name(name) or name.lower() == "code":
+    if is_secret_name(name) or name.lower() == "code":
         return True
-    is_long = len(value) > _LONGEST_PLAIN_QUERY_VALUE or bool(_OPAQUE.search(value))
+    is_long = len(value) > _LONGEST_PLAIN_QUERY_VALUE or bool(OPAQUE.search(value))
     return is_long and not _PLAIN_QUERY_NAME.search(name)
 
 
@@ -96,8 +87,8 @@ def _secret_variables(unresolved: Any) -> set[str]:
             # A whole URL must be read to be used, so one that holds a secret is refused instead.
             if _section(place) == "url" and "://" in value:
                 continue
-            is_opaque = _section(place) is not None and "/" not in value and bool(_OPAQUE.search(value))
-            if _is_secret_name(name) or is_opaque or _is_secret_at(place, _REFERENCE.sub("", in_place)):
+            is_opaque = _section(place) is not None and "/" not in value and bool(OPAQUE.search(value))
+            if is_secret_name(name) or is_opaque or _is_secret_at(place, in_place):
                 names.add(name)
     return names
 
@@ -123,14 +114,14 @@ def without_references(text: str) -> str:
 
 def refuse_secrets(resolved: Any) -> None:
     """No message repeats the value."""
-    known = [value for name, value in os.environ.items() if _is_secret_name(name)]
-    known = [value for value in known if len(value) >= _TELLING_LENGTH and not value.startswith("/")]
+    named = [os.environ.get(name, "").strip() for name in key_variables(resolved)]
+    known = [value for value in [*environment_secrets(), *named] if len(value) >= _TELLING_LENGTH]
     for place, text in _texts(resolved):
-        if place[0] == "model" and _section(place) is None and _is_secret_name(place[-1].removesuffix("_env")):
+        if place[0] == "model" and _section(place) is None and is_secret_name(place[-1].removesuffix("_env")):
             continue  # Validation has better words for key_env, and for a key that a model does not have.
         literal = without_references(text)
         misplaced = literal != text and _section(place) is None
-        if misplaced or _is_secret_at(place, literal) or any(value in literal for value in known):
+        if misplaced or _is_secret_at(place, text) or any(value in literal for value in known):
             raise InputError(f"{'.'.join(place)} holds a secret, which would be stored with the run. {_advice(place)}")
 
 
@@ -140,11 +131,18 @@ def _advice(place: Place) -> str:
         return f"Put it in a variable, and use key_env with key_header={place[-1]}, or write {reference}."
     if section == "engine":
         return f"Leave it out and set HF_TOKEN; or put it in another variable, and write {reference}."
+    if section == "serve":
+        return f"The server inherits the environment, and gets its own key as {{key}}; or write {reference}."
     if section:
         return f"Put it in a variable, and name that in key_env, or write {reference}."
     if place[0] == "slurm":
         return "Export it before `submit`: the job inherits the environment, and a setup line can say $NAME."
     return f"A secret can be used only under a model's {', '.join(_SENT_TO_WORKERS)}."
+
+
+def key_variables(config: Any) -> set[str]:
+    """The variables that a config names in `key_env`."""
+    return {name for place, name in _texts(config) if place[-1] == "key_env"}
 
 
 def referenced_secrets(tree: Any) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from helmeff_ray.config.command_secrets import holds_secret
 from helmeff_ray.config.fields import MAX_AXIS_VALUES
 from helmeff_ray.config.run_spec import PREFIX
 from helmeff_ray.errors import InputError
@@ -19,6 +20,7 @@ _TEXT_KEYS = re.compile(
     r"|score\.(helm_python|data_dir)"
     r"|model\.[^.]+\.(variants\.[^.]+\.)?(id|tokenizer|url|source|target|helm_name|headers\.[^.]+)"
 )
+_MAY_HOLD_SECRETS = {"serve", "engine", "headers", "body"}
 _QUOTED = re.compile(r"""(['"]).*\1""", re.DOTALL)
 
 
@@ -71,4 +73,5 @@ def parse_value(key: str, text: str) -> Any:
             return text
         if re.fullmatch(r"\[[^][{}]*\]", text):
             return [parse_value(key, item.strip()) for item in text[1:-1].split(",")]
-        raise InputError(f"Cannot read the value of {key}: {text}. Check its brackets and quotes.") from error
+        shown = "" if _MAY_HOLD_SECRETS & set(key.split(".")) or holds_secret([text]) else f": {text}"
+        raise InputError(f"Cannot read the value of {key}{shown}. Check its brackets and quotes.") from error

@@ -4,6 +4,7 @@ multiprocessing would import the caller's main script again, and would leave the
 """
 
 import contextlib
+import io
 import os
 import signal
 import socket
@@ -15,7 +16,9 @@ from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import IO, Any
+
+from helmeff_ray.masking import masked
 
 _LONGEST_LAST_WORDS = 200
 
@@ -36,12 +39,16 @@ class Child:
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
-                stdout=sys.__stderr__ if show_logs else self._log,
+                stdout=subprocess.PIPE if show_logs else self._log,
                 stderr=subprocess.STDOUT,
                 env=os.environ | same_imports | dict(variables),
                 # Ctrl-C is for the driver, and the engine's own children end with this group.
                 start_new_session=True,
             )
+        # It is taken from the process, so that `communicate` does not read it too.
+        output, self._process.stdout = self._process.stdout, None
+        if output:
+            threading.Thread(target=_show, args=[output], daemon=True).start()
         self._connection = Connection(ours.detach())
         self._waiting: deque[Future[Any]] = deque()
         self._lock = threading.Lock()
@@ -77,7 +84,7 @@ class Child:
 
     def _last_words(self) -> str:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 10 * _LONGEST_LAST_WORDS))
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        lines = masked(self._log.read().decode(errors="replace")).strip().splitlines()
         return f"its last words: {lines[-1][:_LONGEST_LAST_WORDS]}" if lines else "its process ended"
 
     def kill(self) -> None:
@@ -89,6 +96,14 @@ class Child:
         self._reader.join()
         self._connection.close()
         self._log.close()
+
+
+def _show(output: IO[bytes]) -> None:
+    """Under Slurm, the driver's stderr is stored."""
+    with io.TextIOWrapper(output, errors="replace") as lines:
+        for line in lines:
+            with contextlib.suppress(OSError):  # The child must not block on a pipe that nobody reads.
+                print(masked(line), end="", file=sys.__stderr__, flush=True)
 
 
 def _end_with_parent() -> None:

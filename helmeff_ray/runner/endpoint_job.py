@@ -44,6 +44,8 @@ class EndpointJob(ServiceJob):
 
     async def _use(self, access: Access) -> Ending:
         self._patience = Patience(key_advice(access))
+        # Whether the server has counted a prompt of this worker's.
+        self._is_calibrated = False
         process = await self._started_client(EndpointHost, access)
         try:
             await self._measure(process)
@@ -60,7 +62,7 @@ class EndpointJob(ServiceJob):
         while not self.sampling.finished:
             self.sampling.restart()
             while cell := self.sampling.peek():
-                most_usd = self._endpoint.most_usd(cell) + self._surcharge_usd
+                most_usd = self._endpoint.most_usd(cell, self._is_calibrated) + self._surcharge_usd
                 if not self._allowance.permits(self.sampling, cell, most_usd * cell.concurrency):
                     return
                 await self._await_turn()
@@ -79,14 +81,16 @@ class EndpointJob(ServiceJob):
         trials = [replace(first, serial=first.serial + index) for index in range(cell.concurrency)]
         self.sampling.history.attempts += cell.concurrency - 1
         self._pacing.sending(cell.concurrency)
+        limit_s = self._endpoint.longest_request_s(cell.output_tokens * cell.completions) + _WORKER_GRACE_S
         try:
-            (attempts,) = await gather([process.call("measure", cell)], self._endpoint.timeout_s + _WORKER_GRACE_S)
+            (attempts,) = await gather([process.call("measure", cell)], limit_s)
         except (WorkerLost, asyncio.CancelledError) as error:
             status = error.status if isinstance(error, WorkerLost) else Status.INTERRUPTED
             for trial in trials:
                 self._recorder.trial(trial, Measurement(status, str(error) or None, burst=first.serial))
             raise
         for trial, attempt in zip(trials, attempts, strict=True):
+            self._is_calibrated |= bool(attempt.measured.prompt_tokens)
             usd = self._endpoint.billed_usd(attempt.measured, attempt.sent, cell.completions)
             self._recorder.trial(trial, replace(attempt.measured, cost_usd=usd, burst=first.serial))
             if usd is not None:  # Otherwise the budget keeps the most that it could be.

@@ -36,7 +36,7 @@ def caveats_of(target: Target) -> Iterator[str]:
 class Recorder:
     def __init__(self, target: Target, sampling: Policy, writer: RunWriter) -> None:
         self.target, self.sampling, self.writer = target, sampling, writer
-        self.secrets = Secrets(target)
+        self.secrets = Secrets(target, writer.manifest.config)
         self.record = writer.manifest.targets[target.name]
         # The columns that are the same in every row of a load.
         self._labels: dict[str, Any] = {

@@ -1,18 +1,23 @@
 """A target's secrets go to its workers, and are taken out of whatever comes back."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
 from helmeff_ray.backends.api.keys import without_secrets
-from helmeff_ray.config.secrets import concealed, referenced_secrets, revealed
+from helmeff_ray.config.secrets import concealed, key_variables, referenced_secrets, revealed
+from helmeff_ray.masking import is_telling, masked
 from helmeff_ray.sweep.endpoint import Endpoint
 from helmeff_ray.sweep.target import Target
 
 
 class Secrets:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, config: dict[str, Any]) -> None:
         self._values = referenced_secrets(target.settings())
         self._server_keys: list[str] = []
+        # A process that we start inherits the other targets' secrets too, whatever their variables are called.
+        keys = [os.environ.get(name, "").strip() for name in key_variables(config)]
+        self._of_the_run = list(filter(is_telling, [*keys, *referenced_secrets(config).values()]))
 
     def add(self, server_key: str) -> None:
         self._server_keys.append(server_key)
@@ -29,13 +34,11 @@ class Secrets:
         return replace(endpoint, **sent)
 
     def out_of(self, text: str) -> str:
-        return without_secrets(text, [*self._values.values(), *self._server_keys])
+        return without_secrets(self.out_of_log(text), [*self._values.values(), *self._server_keys])
 
-    def out_of_log(self, text: str) -> str:
-        """Whole secrets only: searching megabytes for their parts would hold the driver up."""
-        for secret in filter(None, [*self._values.values(), *self._server_keys]):
-            text = text.replace(secret, "[key]")
-        return text
+    def out_of_log(self, lines: str) -> str:
+        """It does not look for a secret's middle or end: searching megabytes for those would hold the driver up."""
+        return masked(lines, [*self._values.values(), *self._server_keys, *self._of_the_run])
 
     def out_of_settings(self, settings: dict[str, Any]) -> dict[str, Any]:
         return concealed(settings, self._values)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from helmeff_ray.backends.servers.server import Ready, ServerState
+from helmeff_ray.masking import LogMask
 from helmeff_ray.runner.executor import Rank, WorkerLost
 from helmeff_ray.runner.group import gather
 from helmeff_ray.runner.secrets import Secrets
@@ -22,13 +23,15 @@ _CAUSE = re.compile(r"\b\w*(Error|Exception): \S.*|\berror: \S.*|: not found")
 
 class ServerWatch:
     def __init__(self, ranks: Sequence[Rank], log_path: Path, secrets: Secrets) -> None:
-        self._ranks, self.log_path, self._secrets = ranks, log_path, secrets
+        self._ranks, self.log_path = ranks, log_path
+        self._masks = [LogMask(secrets.out_of_log) for _ in ranks]
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._has_answered = False
 
     async def _ask(self, method: str, timeout_s: float) -> list[ServerState]:
         states: list[ServerState] = await gather([rank.process.call(method) for rank in self._ranks], timeout_s)
-        if output := self._secrets.out_of_log("".join(state.output for state in states)):
+        pieces = zip(self._masks, states, strict=True)
+        if output := "".join(mask.feed(state.output, final=state.exit_code is not None) for mask, state in pieces):
             self._lines.extend(filter(str.strip, output.splitlines()))
             with contextlib.suppress(OSError):  # A full disk is reported by the first write that matters.
                 self.log_path.parent.mkdir(exist_ok=True)

@@ -1,6 +1,5 @@
 """A target that is reached over HTTP, and the cells that it can serve."""
 
-import ipaddress
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from helmeff_ray.config.prices import TokenPrice
 from helmeff_ray.config.schema import Model
+from helmeff_ray.network import is_loopback
 from helmeff_ray.registry import dialect_of_route
 from helmeff_ray.specs import DialectSpec
 from helmeff_ray.sweep.cells import Cell, Fate
@@ -20,6 +20,8 @@ OWN_KEY_VARIABLE = "HELMEFF_API_KEY"
 _PROMPT_ALLOWANCE, _TEMPLATE_ALLOWANCE = 1.5, 128
 # Once the server has counted a prompt of ours, later ones come at least this close to the length asked.
 _CALIBRATED_ALLOWANCE = 1.1
+# A reply that is not streamed is silent until it ends, and gets `timeout_s` for each so many tokens.
+_UNSTREAMED_TOKENS_PER_TIMEOUT = 1000
 # Such a request was refused before any work.
 _UNBILLED_HTTP_STATUSES = range(300, 500)
 
@@ -47,6 +49,14 @@ class Endpoint:
     @property
     def host(self) -> str:
         return urlsplit(self.url).netloc
+
+    def silence_s(self, output_tokens: int, stream: bool) -> float:
+        """How long a request may go without data."""
+        return self.timeout_s * (1 if stream else max(1, output_tokens / _UNSTREAMED_TOKENS_PER_TIMEOUT))
+
+    def longest_request_s(self, output_tokens: int) -> float:
+        """A request that has not timed out has ended by then, even if each event came at the last moment."""
+        return self.timeout_s * (output_tokens + 2)
 
     def billed_usd(self, measured: Measurement, was_sent: bool, completions: int = 1) -> float | None:
         """None without a price, and where it is not known, as for a stream that was cut."""
@@ -76,15 +86,7 @@ class Endpoint:
         """By its price. Without one, a host elsewhere that has TLS or a key of its own is taken to be."""
         if self.price:
             return bool(self.price.of(1, 1) > 0)
-        return (self.key_required or self.url.startswith("https")) and not _is_local(self.url)
-
-
-def _is_local(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+        return (self.key_required or self.url.startswith("https")) and not is_loopback(self.url)
 
 
 def endpoint_of(model: Model, dialect: DialectSpec) -> Endpoint:
@@ -92,16 +94,12 @@ def endpoint_of(model: Model, dialect: DialectSpec) -> Endpoint:
     parts = urlsplit(model.url)
     if routed := dialect_of_route(parts.path):
         parts = parts._replace(path=parts.path.removesuffix(routed.route))
-    key_variables = [model.key_env or OWN_KEY_VARIABLE]
-    # A provider's key goes to another host only if the user says so.
-    if model.key_env is None and _is_local(model.url):
-        key_variables.append(dialect.usual_key_variable)
     force_length = model.force_length
     if force_length is None and not dialect.may_force_length:
         force_length = False
     return Endpoint(
         url=parts.geturl(),
-        key_variables=tuple(key_variables),
+        key_variables=(model.key_env or OWN_KEY_VARIABLE,),
         key_required=model.key_env is not None,
         key_header=model.key_header,
         headers=model.headers,

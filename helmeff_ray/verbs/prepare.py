@@ -8,11 +8,12 @@ from pathlib import Path
 
 from helmeff_ray.assets import hub
 from helmeff_ray.assets.tokenizers import HELM_TOKENIZERS, tokenizer_id
-from helmeff_ray.backends.api.keys import TELLING_LENGTH, read_key
+from helmeff_ray.backends.api.keys import read_key
 from helmeff_ray.backends.sizing import anatomy_of
 from helmeff_ray.config.schema import Config
 from helmeff_ray.config.secrets import referenced_secrets
 from helmeff_ray.errors import InputError
+from helmeff_ray.masking import TELLING_LENGTH
 from helmeff_ray.specs import ReplaySpec
 from helmeff_ray.store.recordings import read_recording
 from helmeff_ray.sweep.expand import Entry, Sources, entries_of, expand, has_backend, loads_model

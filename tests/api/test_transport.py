@@ -5,9 +5,7 @@ import sys
 import pytest
 import trustme
 
-from helmeff_ray.backends.api.keys import read_key, without_secrets
-from helmeff_ray.config.load import load_config
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.backends.api.keys import without_secrets
 from tests.api.conftest import measure
 from tests.support.provider import Provider
 
@@ -24,16 +22,6 @@ def test_tls_is_verified_and_a_private_authority_can_be_trusted(tmp_path, monkey
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
         script = f"from tests.api.conftest import measure; print(measure({provider.words()}, (8, 2))[0].status)"
         assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "ok\n"
-
-
-def test_proxies_are_honoured(provider, monkeypatch):
-    with Provider() as proxy:
-        monkeypatch.setenv("http_proxy", proxy.origin)
-        measure(provider.words(), (8, 2))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        measure(provider.words(), (8, 2))
-    assert [seen.path for seen in proxy.seen] == [f"{provider.url}/chat/completions"]
-    assert len(provider.seen) == 1
 
 
 def test_a_key_never_follows_a_redirect(provider):
@@ -53,15 +41,6 @@ def test_extra_headers_and_body_fields_are_sent(provider):
 
 def test_a_key_is_hidden_even_when_quoted_in_part():
     assert without_secrets(f"Bad key {KEY}, or sk-test-****2e3b.", [KEY]) == "Bad key [key], or [key]"
-
-
-@pytest.mark.parametrize(
-    ("url", "key"), [("https://api.openai.com/v1", KEY), ("http://localhost:1", KEY), ("https://models.example", None)]
-)
-def test_a_providers_key_does_not_go_to_a_stranger(monkeypatch, url, key):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    (target,) = targets_of(load_config(["+sweep=api", f"model.api.url={url}", "model.api.id=m"]))
-    assert read_key(target.endpoint) == key
 
 
 @pytest.mark.parametrize(

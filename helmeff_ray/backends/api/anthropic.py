@@ -50,7 +50,6 @@ SPEC = DialectSpec(
     "anthropic",
     Anthropic(),
     route="/messages",
-    usual_key_variable="ANTHROPIC_API_KEY",
     several_completions=False,
     may_force_length=False,
     own_host="api.anthropic.com",

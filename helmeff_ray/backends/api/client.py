@@ -1,20 +1,25 @@
-"""One timed HTTP request: no retry, no redirect, and no parsing until the clock has stopped."""
+"""One timed HTTP request: no redirect, no retry of a failure, and no parsing until the clock has stopped."""
 
 import asyncio
+import contextlib
+import re
 import time
-import urllib.request
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 import aiohttp
 
 from helmeff_ray.errors import describe
+from helmeff_ray.network import proxy_for as proxy_for
 from helmeff_ray.sweep.measurement import Status
 
 # Servers close idle connections, vLLM after 5 s. A request sent just then would fail through no fault of theirs.
 _KEEP_ALIVE_S = 4
+# A connection that was already closing fails within about a round trip. After this, the server had the request.
+_STALE_WITHIN_S = 2
+# What a server sends to keep a connection open while it generates nothing.
+_HEARTBEAT_LINE = re.compile(rb'\s*(:.*|event: ?ping|data: ?\{\s*"type":\s*"ping"\s*\})?\s*')
 
 
 class Chunk(NamedTuple):
@@ -32,6 +37,7 @@ class TransportFailure(NamedTuple):
 class Exchange:
     started_at: float = field(default_factory=time.time)
     new_connection: bool = False
+    reused_connection: bool = False
     # None until the request has left this machine.
     sent: float | None = None
     ended: float = 0.0
@@ -44,18 +50,20 @@ class Exchange:
     def text(self) -> str:
         return b"".join(data for _, data in self.chunks).decode(errors="replace")
 
-
-def proxy_for(url: str) -> str | None:
-    """From HTTPS_PROXY, HTTP_PROXY and NO_PROXY. aiohttp's own look-up would also send what .netrc holds."""
-    parts, proxies = urlsplit(url), urllib.request.getproxies()
-    proxy = proxies.get(parts.scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(parts.netloc):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+    def last_heard(self) -> float:
+        """When the last bytes other than a heartbeat arrived, on the `perf_counter` clock; 0 if none have."""
+        for at, data in reversed(self.chunks):
+            if not all(map(_HEARTBEAT_LINE.fullmatch, data.splitlines())):
+                return (self.sent or 0) + at
+        return 0.0
 
 
 async def _connected(_: object, context: SimpleNamespace, __: object) -> None:
     context.trace_request_ctx.new_connection = True
+
+
+async def _reused(_: object, context: SimpleNamespace, __: object) -> None:
+    context.trace_request_ctx.reused_connection = True
 
 
 async def _sending(_: object, context: SimpleNamespace, __: object) -> None:
@@ -63,29 +71,61 @@ async def _sending(_: object, context: SimpleNamespace, __: object) -> None:
     context.trace_request_ctx.sent = time.perf_counter()
 
 
+class _Watchdog:
+    """Ends a request after a silence. It looks at the chunks only when it wakes, and so adds nothing to their times."""
+
+    def __init__(self, deadline: asyncio.Timeout, exchange: Exchange, silence_s: float) -> None:
+        self._deadline, self._exchange, self._silence_s = deadline, exchange, silence_s
+        self._timer = asyncio.get_running_loop().call_later(silence_s, self._wake)
+
+    def _wake(self) -> None:
+        loop = asyncio.get_running_loop()
+        if (left_s := self._exchange.last_heard() + self._silence_s - time.perf_counter()) > 0:
+            self._timer = loop.call_later(left_s, self._wake)
+        else:
+            self._deadline.reschedule(loop.time())
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+
 class Client:
     def __init__(self, timeout_s: float, proxy: str | None, times_from_first_byte: bool = True) -> None:
         self._timeout_s, self._times_from_first_byte = timeout_s, times_from_first_byte
         hooks = aiohttp.TraceConfig()
         hooks.on_connection_create_end.append(_connected)
-        hooks.on_request_chunk_sent.append(_sending)
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
-            timeout=aiohttp.ClientTimeout(total=None),
-            # A compressing server holds chunks back.
-            headers={"Content-Type": "application/json", "Accept-Encoding": "identity", "User-Agent": "helmeff_ray"},
-            cookie_jar=aiohttp.DummyCookieJar(),
-            trace_configs=[hooks] if times_from_first_byte else [],
-            proxy=proxy,
+        hooks.on_connection_reuseconn.append(_reused)
+        if times_from_first_byte:
+            hooks.on_request_chunk_sent.append(_sending)
+        # A compressing server holds chunks back.
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity", "User-Agent": "helmeff_ray"}
+        self._pooled, self._unpooled = (
+            aiohttp.ClientSession(
+                connector=connector,
+                timeout=aiohttp.ClientTimeout(total=None),
+                headers=headers,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                trace_configs=[hooks],
+                proxy=proxy,
+            )
+            for connector in (
+                aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+                aiohttp.TCPConnector(limit=0, force_close=True),
+            )
         )
 
-    async def post(self, url: str, headers: dict[str, str], body: bytes, most_bytes: int) -> Exchange:
+    async def post(
+        self, url: str, headers: dict[str, str], body: bytes, most_bytes: int, silence_s: float | None = None
+    ) -> Exchange:
+        """It times out after `silence_s`, or else the client's `timeout_s`, without data, however long it has run."""
         exchange = Exchange(sent=None if self._times_from_first_byte else time.perf_counter())
+        silence_s = silence_s or self._timeout_s
         try:
-            async with asyncio.timeout(self._timeout_s):
-                await self._post(url, headers, body, most_bytes, exchange)
+            async with asyncio.timeout(None) as deadline:
+                with contextlib.closing(_Watchdog(deadline, exchange, silence_s)):
+                    await self._read(await self._send(url, headers, body, exchange), most_bytes, exchange)
         except TimeoutError:
-            exchange.failure = TransportFailure(Status.TIMEOUT, f"no whole reply within {self._timeout_s:g} s")
+            exchange.failure = TransportFailure(Status.TIMEOUT, f"no data for {silence_s:g} s")
         except aiohttp.ClientSSLError as error:
             reason = f"{describe(error)}. For a private authority, set SSL_CERT_FILE"
             exchange.failure = TransportFailure(Status.TLS_ERROR, reason)
@@ -97,10 +137,22 @@ class Client:
         exchange.ended = time.perf_counter()
         return exchange
 
-    async def _post(self, url: str, headers: dict[str, str], body: bytes, most_bytes: int, into: Exchange) -> None:
-        async with self._session.post(
-            url, data=body, headers=headers, allow_redirects=False, trace_request_ctx=into
-        ) as response:
+    async def _send(self, url: str, headers: dict[str, str], body: bytes, into: Exchange) -> aiohttp.ClientResponse:
+        """A request that meets a stale kept-alive connection never reached the server, and takes a new one."""
+
+        async def through(session: aiohttp.ClientSession) -> aiohttp.ClientResponse:
+            return await session.post(url, data=body, headers=headers, allow_redirects=False, trace_request_ctx=into)
+
+        began = time.perf_counter()
+        try:
+            return await through(self._pooled)
+        except aiohttp.ClientConnectionError:
+            if not into.reused_connection or time.perf_counter() - began > _STALE_WITHIN_S:
+                raise
+        return await through(self._unpooled)
+
+    async def _read(self, response: aiohttp.ClientResponse, most_bytes: int, into: Exchange) -> None:
+        async with response:
             into.http_status, size = response.status, 0
             try:
                 while chunk := await response.content.readany():
@@ -112,4 +164,5 @@ class Client:
                 into.headers = {name.lower(): value for name, value in response.headers.items()}
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._pooled.close()
+        await self._unpooled.close()

@@ -5,10 +5,8 @@ import re
 from collections.abc import Iterable
 
 from helmeff_ray.errors import InputError
+from helmeff_ray.masking import MASK, TELLING_LENGTH
 from helmeff_ray.sweep.endpoint import Endpoint
-
-# A shorter key is a stand-in, such as "x" or "none".
-TELLING_LENGTH = 8
 
 
 def read_key(endpoint: Endpoint) -> str | None:
@@ -26,5 +24,5 @@ def without_secrets(text: str, secrets: Iterable[str | None]) -> str:
         size = min(len(secret), TELLING_LENGTH)
         stretches = "|".join(re.escape(secret[start : start + size]) for start in range(len(secret) - size + 1))
         edge = r"[\w*.-]*" if size == TELLING_LENGTH else r"\b"
-        text = re.sub(rf"{edge}(?:{stretches}){edge}", "[key]", text)
+        text = re.sub(rf"{edge}(?:{stretches}){edge}", MASK, text)
     return text

@@ -8,13 +8,15 @@ from urllib.parse import unquote, urlsplit
 
 from helmeff_ray.assets.tokenizers import load_tokenizer, tokenizer_id
 from helmeff_ray.backends.api.attempt import Attempt
-from helmeff_ray.backends.api.client import Client, Exchange, proxy_for
+from helmeff_ray.backends.api.client import Client, Exchange
 from helmeff_ray.backends.api.complaints import Complaint, retry_after_s
 from helmeff_ray.backends.api.dialect import Json, Request
 from helmeff_ray.backends.api.keys import without_secrets
 from helmeff_ray.backends.api.prompts import Prompt, TextPrompts
 from helmeff_ray.backends.api.reading import read_exchange
 from helmeff_ray.config.fields import merged
+from helmeff_ray.masking import masked
+from helmeff_ray.network import proxy_for
 from helmeff_ray.specs import DialectSpec
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.endpoint import Endpoint
@@ -80,10 +82,11 @@ class ApiWorker:
             self._headers,
             json.dumps(self._body(request)).encode(),
             most_bytes,
+            self.endpoint.silence_s(cell.output_tokens, request.stream),
         )
 
     def safe_words(self, error: str) -> str:
-        return " ".join(without_secrets(error[: 10 * _LONGEST_ERROR], self._secrets).split())[:_LONGEST_ERROR]
+        return " ".join(masked(without_secrets(error[: 10 * _LONGEST_ERROR], self._secrets)).split())[:_LONGEST_ERROR]
 
     async def measure(self, cell: Cell) -> list[Attempt]:
         """As many requests at once as the cell's concurrency."""
