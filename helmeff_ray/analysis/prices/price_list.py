@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.prices.costs import Rates, rates_of
-from helmeff_ray.analysis.prices.names import naming_device, naming_target
+from helmeff_ray.analysis.prices.names import listed_card, naming_device, naming_target
 from helmeff_ray.analysis.prices.sources import Entries, shipped_prices
 from helmeff_ray.config.prices import Price
 
@@ -25,9 +25,8 @@ class PriceList:
 
     def price_of(self, model: CostModel) -> Price:
         shipped = shipped_prices()
-        matching = naming_device(shipped, model.device) if model.gpus else []
-        # Only the best: a PCIe card does not take what its entry lacks from the SXM one.
-        price = shipped[matching[-1]] if matching else Price()
+        card = listed_card(shipped, model.device) if model.gpus else None
+        price = shipped[card] if card else Price()
         if model.price:
             price = price.updated(Price(**model.price.model_dump()))
         for entries in (self.configured, self.from_file):
