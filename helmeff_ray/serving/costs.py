@@ -34,8 +34,10 @@ class MeanRequest:
         """The mean of the requests' prices, since each request falls in a tier of its own."""
         if rates.token_price is None:
             return None
-        each_usd = rates.token_price.of(self.traffic.prompt_tokens, self.traffic.output_tokens)
-        return float(np.average(each_usd, weights=self.traffic.counts))
+        traffic = self.traffic
+        cache = [0 if tokens is None else tokens for tokens in (traffic.cached_tokens, traffic.cache_write_tokens)]
+        each_usd = rates.token_price.of(traffic.prompt_tokens, traffic.output_tokens, *cache)
+        return float(np.average(each_usd, weights=traffic.counts))
 
     def per_million(self, usd: float | None, suffix: str = "") -> dict[str, float | None]:
         """The whole cost of one request, spread over all its tokens, and over its output alone."""
