@@ -77,6 +77,8 @@ class ImportOptions:
     target: str | None = None
     # `prompt_tokens`, `output_tokens` and `batch_size`, for a file that has only times.
     shape: Mapping[str, int] = field(default_factory=dict)
+    # The factors given with --scale.
+    scales: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ import pyarrow as pa
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.imported import Catalog, Imported, Importer, ImportOptions
 from helmeff_ray.interop.records import with_limits
-from helmeff_ray.interop.registry import sources_in
+from helmeff_ray.interop.registry import sources_of
+from helmeff_ray.interop.set_ups import join_set_ups, name_by_set_up
 from helmeff_ray.interop.stages import named_beside
 from helmeff_ray.store.manifest import ServerLimits
 from helmeff_ray.sweep.anatomy import Anatomy
@@ -29,7 +30,7 @@ class Found(NamedTuple):
 
 
 def read_targets(paths: Sequence[Path], options: ImportOptions) -> list[Found]:
-    sources = {source: importer for path in paths for source, importer in sources_in(path)}
+    sources = sources_of(paths)
     if options.shape and (len(sources) > 1 or not all(importer.takes_shape for importer in sources.values())):
         flag = next(iter(options.shape)).replace("_", "-")
         raise InputError(f"--{flag} is for one file of `vllm bench latency`. Other files state their lengths.")
@@ -38,6 +39,8 @@ def read_targets(paths: Sequence[Path], options: ImportOptions) -> list[Found]:
         for source, importer in sources.items()
         for target in _named(importer.read(source, options), source, options.target)
     ]
+    if options.target is None:
+        name_by_set_up([one for one, *_ in found if not one.record and (one.is_named or one.trials is None)])
     found = _joined(found)
     _name_apart([one.target for one in found])
     return found
@@ -64,7 +67,7 @@ def _joined(found: list[Found]) -> list[Found]:
         if first is None:
             kept.append(one)
         else:
-            _join(first.target, one.target, one.source)
+            _join(first.target, one.target, one.source, one.source.parent == first.source.parent)
             first.others.append(one)
     return kept
 
@@ -75,20 +78,15 @@ def _can_join(first: Imported, later: Imported) -> bool:
     return first.trials is None or later.trials is None or (first.is_named and later.is_named)
 
 
-def _join(first: Imported, later: Imported, source: Path) -> None:
-    facts = [(first, later, name) for name in ("tp", "pp", "gpus", "dtype", "device")]
-    for ours, theirs, name in [*facts, *((first.limits, later.limits, name) for name in ServerLimits.model_fields)]:
-        values = {getattr(ours, name), getattr(theirs, name)} - {None}
-        if len(values) > 1:
-            raise InputError(f"{source} gives {first.name} another {name}. Import it apart, with --target NAME.")
-        setattr(ours, name, next(iter(values), None))
+def _join(first: Imported, later: Imported, source: Path, is_beside: bool) -> None:
+    join_set_ups(first, later, source)
     if first.trials is None:
         first.trials, first.kind, first.is_named = later.trials, later.kind, later.is_named
     elif later.trials is not None:
         if first.kind != later.kind or first.trials.equals(later.trials):
             raise InputError(f"{source} repeats trials of {first.name}, or has another kind. Import it apart.")
         first.trials = pa.concat_tables([first.trials, later.trials], promote_options="permissive")
-    first.stages |= named_beside(first.stages, later.stages, later.is_named, f"{source}: {first.name}")
+    first.stages |= named_beside(first.stages, later.stages, later.is_named or is_beside, f"{source}: {first.name}")
     first.notes += later.notes
     first.notes_of_other_sources += later.source_notes
     first.caveats += later.caveats

@@ -1,6 +1,6 @@
 """The formats that `import` reads. A new one is a module with an `Importer`, and a line in `IMPORTERS`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from helmeff_ray.errors import InputError
@@ -8,14 +8,22 @@ from helmeff_ray.interop import exported, megatron_log, trial_table
 from helmeff_ray.interop.helm import importers as helm
 from helmeff_ray.interop.imported import Importer
 from helmeff_ray.interop.run_table import MODELS_FILE
-from helmeff_ray.interop.tools import aiperf, guidellm, llmperf, llmservingsim, vllm_bench
+from helmeff_ray.interop.tools import (
+    aiperf,
+    genai_bench,
+    guidellm,
+    inference_perf,
+    llmperf,
+    llmservingsim,
+    sglang,
+    vllm_bench,
+)
+from helmeff_ray.interop.tools.results import first_record
 
 # The first that recognizes a path reads it.
 IMPORTERS = [
     helm.SYNTHETIC_RUNS,
-    helm.RUNTIME_FILE,
-    megatron_log.IMPORTER,
-    exported.IMPORTER,
+    sglang.IMPORTER,
     vllm_bench.SERVE,
     vllm_bench.LATENCY,
     guidellm.IMPORTER,
@@ -24,6 +32,13 @@ IMPORTERS = [
     llmperf.RESPONSES,
     llmperf.SUMMARY,
     llmservingsim.IMPORTER,
+    inference_perf.REQUESTS,
+    inference_perf.STAGE,
+    inference_perf.SUMMARY,
+    genai_bench.IMPORTER,
+    helm.RUNTIME_FILE,
+    megatron_log.IMPORTER,
+    exported.IMPORTER,
     trial_table.IMPORTER,
 ]
 # A tool may write several files about one test. Given one of them, each of these names the one that is read.
@@ -31,6 +46,7 @@ _MAIN_FILES = (
     exported.trials_beside,
     aiperf.records_of,
     guidellm.report_beside,
+    inference_perf.requests_beside,
     llmperf.responses_beside,
     llmservingsim.requests_beside,
     vllm_bench.result_beside,
@@ -41,19 +57,34 @@ _HEAD_BYTES = 8192
 _NOT_MEASUREMENTS = ("training_efficiency.json", MODELS_FILE)
 
 
-def sources_in(path: Path) -> Iterator[tuple[Path, Importer]]:
+def sources_of(paths: Sequence[Path]) -> dict[Path, Importer]:
+    """The files to read, without those that a tool wrote beside its results."""
+    sources = {source: importer for path in paths for source, importer in _sources_in(path)}
+    patterns = {(source.parent, pattern) for source, importer in sources.items() for pattern in importer.companions}
+    kept = {
+        source: importer
+        for source, importer in sources.items()
+        if not any(source.parent == folder and source.match(pattern) for folder, pattern in patterns)
+    }
+    return kept or sources
+
+
+def _sources_in(path: Path) -> Iterator[tuple[Path, Importer]]:
     """The path itself, or the files of a folder that no importer takes whole; each with its importer."""
     path = next(filter(None, (main_file(path, _head(path)) for main_file in _MAIN_FILES)), path)
     if importer := _importer_for(path):
         yield path, importer
         return
     for file in _files_in(path):
-        yield from sources_in(file)
+        yield from _sources_in(file)
 
 
 def _importer_for(path: Path) -> Importer | None:
-    head = _head(path)
-    return next((importer for importer in IMPORTERS if importer.recognizes and importer.recognizes(path, head)), None)
+    head, record = _head(path), first_record(path)
+    for importer in IMPORTERS:
+        if (importer.matches and importer.matches(record)) or (importer.recognizes and importer.recognizes(path, head)):
+            return importer
+    return None
 
 
 def _head(path: Path) -> bytes:

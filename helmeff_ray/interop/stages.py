@@ -1,6 +1,7 @@
 """Imported requests that were made under load, as stages."""
 
 import itertools
+import math
 import re
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -23,6 +24,10 @@ WAITS = ("first_token", "token", "runtime")
 _SLACK_S, _SLACK_SHARE = 0.001, 0.02
 # Arrivals within this share of a request's runtime are one burst, and have no rate.
 _BURST_SHARE = 0.1
+# With this share of a cap on concurrency in use, the cap set the pace. Evenly spaced requests never wait below it.
+FULL_SHARE, _FULL_SHARE_IF_CONSTANT = 0.8, 0.98
+# Rounded times blur the most requests in flight by up to this share.
+_PEAK_TOLERANCE = 0.1
 _WARM_UP = re.compile(r"warm[\W_]?up", re.IGNORECASE)
 
 
@@ -34,16 +39,53 @@ def overlapping(start_s: Floats, runtime_s: Floats, tick_s: float = 0) -> Mask:
     """The requests that had company."""
     order = np.argsort(start_s, kind="stable")
     starts = start_s[order]
-    ends = starts + np.nan_to_num(runtime_s[order]) * (1 - _SLACK_SHARE) - _SLACK_S - tick_s
+    ends = _ends(starts, runtime_s[order]) - tick_s
     shared = np.zeros(len(starts), bool)
     shared[order[1:]] = starts[1:] < np.maximum.accumulate(ends)[:-1]
     shared[order[:-1]] |= starts[1:] < ends[:-1]
     return shared
 
 
+def _ends(start_s: Floats, runtime_s: Floats) -> Floats:
+    return start_s + np.nan_to_num(runtime_s) * (1 - _SLACK_SHARE) - _SLACK_S
+
+
+def in_flight_at_starts(start_s: Floats, runtime_s: Floats) -> Floats:
+    """For each request in the order of their starts, how many were in flight once it was sent."""
+    starts, ends = np.sort(start_s), np.sort(np.maximum(_ends(start_s, runtime_s), start_s))
+    return np.arange(1.0, len(starts) + 1) - np.searchsorted(ends, starts)
+
+
+def apply_cap(record: StageRecord, cap: int | None, requests: float, runtime_s: float | None) -> None:
+    """A stage whose pace was set by the tool's cap on concurrency, and not by its rate, is a stage of users.
+
+    Tools leave the wait for a free slot out of their times, so at its rate such a stage would look like one that the
+    server kept up with. By Little's law, the rate needs rate × mean runtime slots.
+    """
+    if not (cap and record.rate and runtime_s) or 0 < requests <= cap:
+        return
+    # Within half a standard deviation of the cap, about half of all Poisson arrivals wait (Halfin and Whitt, 1981).
+    full = max(FULL_SHARE * cap, cap - math.sqrt(cap) / 2)
+    if record.rate * runtime_s >= (_FULL_SHARE_IF_CONSTANT * cap if record.arrivals == "constant" else full):
+        record.warnings.append(f"a cap of {cap} requests in flight set the pace, and not the rate of {record.rate:.4g}")
+        record.arrivals, record.rate, record.concurrency = "users", None, cap
+
+
+def apply_cap_to_rows(record: StageRecord, cap: int | None, rows: pa.Table) -> None:
+    """Start times, where the rows have them, must show that the cap was reached and not passed."""
+    runtime_s = np.nan_to_num(floats_of(rows, "runtime_s"))
+    if cap and "arrival_s" in rows.column_names and not rows["arrival_s"].null_count:
+        peak = in_flight_at_starts(floats_of(rows, "arrival_s"), runtime_s).max()
+        if abs(peak - cap) > _PEAK_TOLERANCE * cap:
+            return
+    apply_cap(record, cap, len(rows), float(runtime_s.mean()))
+
+
 def stage_name(record: StageRecord) -> str:
     if record.concurrency:
         return f"users-{record.concurrency}"
+    if record.arrivals == "trace":
+        return "trace"
     return f"{record.arrivals or 'rate'}-{record.rate:.4g}" if record.rate else "load"
 
 
@@ -119,6 +161,8 @@ def untimed_stage(rows: pa.Table, record: StageRecord) -> ImportedStage:
         for name in ("prompt_tokens", "output_tokens"):
             lengths = getattr(requests, name)[requests.ok]
             figures |= {name: lengths.mean(), f"{name}_std": lengths.std()}
+        if "cached_tokens" in rows.column_names and (cached := pc.sum(rows["cached_tokens"]).as_py()):
+            figures["cached_share"] = cached / requests.prompt_tokens[requests.ok].sum()
     return summary_stage(figures, record)
 
 
@@ -134,9 +178,14 @@ def note_survivors(stage: ImportedStage) -> None:
         stage.record.warnings.append(f"{failed:,.0f} of its requests failed, and its times may be of the rest only")
 
 
-def mean_in_flight(summary: dict[str, float]) -> float | None:
-    """By Little's law, from means or else from medians."""
-    first, token, runtime = (summary.get(f"{wait}_mean_s", summary.get(f"{wait}_p50_s")) for wait in WAITS)
-    if runtime is None and first is not None and token is not None and "output_tokens" in summary:
+def mean_runtime_s(summary: Mapping[str, Any]) -> float | None:
+    """From means, or else from medians."""
+    first, token, runtime = (summary.get(f"{wait}_mean_s") or summary.get(f"{wait}_p50_s") for wait in WAITS)
+    if not runtime and first and token and summary.get("output_tokens"):
         runtime = first + token * (summary["output_tokens"] - 1)
-    return runtime * summary["requests_per_s"] if runtime and summary.get("requests_per_s") else None
+    return runtime or None
+
+
+def mean_in_flight(summary: Mapping[str, Any]) -> float | None:
+    """By Little's law."""
+    return (mean_runtime_s(summary) or 0) * (summary.get("requests_per_s") or 0) or None

@@ -15,7 +15,15 @@ from helmeff_ray.interop.clock import PER_SECOND, unit_in
 from helmeff_ray.interop.columns import OUTPUT_TOKENS, PROMPT_TOKENS, Column, candidates, plain
 from helmeff_ray.interop.imported import Imported
 from helmeff_ray.interop.set_ups import CONCURRENCY, SET_UP_COLUMNS, targets_of
-from helmeff_ray.interop.stages import add_stage, mean_in_flight, note_survivors, stage_name, summary_stage
+from helmeff_ray.interop.stages import (
+    add_stage,
+    apply_cap,
+    mean_in_flight,
+    mean_runtime_s,
+    note_survivors,
+    stage_name,
+    summary_stage,
+)
 from helmeff_ray.interop.tabular.reader import RequestTable
 from helmeff_ray.interop.under_load import REQUEST_RATE
 from helmeff_ray.store.manifest import StageRecord
@@ -34,6 +42,8 @@ _ARRIVALS: dict[str, Arrivals] = {
 # No server's median token takes between these many seconds, or milliseconds.
 _MOST_TOKEN_S, _LEAST_TOKEN_MS = 0.3, 1.0
 _ANY = 1e19
+# A short stage that kept up still has a throughput somewhat below its rate.
+_KEPT_UP_SHARE = 0.8
 
 
 def _wait_column(wait: str, statistic: str) -> Column:
@@ -54,7 +64,7 @@ def _length_columns(lengths: Column, *bare: str) -> Iterator[Column]:
     yield Column(f"{lengths.name}_std", float, tuple(f"{name}_{word}" for name in names for word in ("std", "stddev")))
 
 
-_WAITS = tuple(_wait_column(wait, statistic) for wait in _WAIT_NAMES for statistic in _STATISTIC_NAMES)
+WAIT_COLUMNS = tuple(_wait_column(wait, statistic) for wait in _WAIT_NAMES for statistic in _STATISTIC_NAMES)
 _THROUGHPUT = Column("requests_per_s", float, ("request_throughput", "requests_per_second", "req_per_s", "rps", "qps"))
 _FIGURES = (
     *_length_columns(PROMPT_TOKENS, "prompt", "input"),
@@ -63,17 +73,20 @@ _FIGURES = (
     Column("output_tokens_per_s", float, ("output_throughput", "output_tokens_per_second")),
     Column("requests", int, ("num_requests", "request_count", "num_prompts", "n", "count")),
     Column("failed", int, ("failures", "errors", "num_errors", "failed_requests")),
+    Column("interrupted", int),
+    Column("cached_share", float, most=1),
 )
 # Here, a bare `rps` is what was achieved.
 _RATE_NAMES = tuple(name for name in (REQUEST_RATE.name, *REQUEST_RATE.aliases) if name not in _THROUGHPUT.aliases)
 _RATE = replace(REQUEST_RATE, name="rate", aliases=_RATE_NAMES)
 COLUMNS = (
-    *_WAITS,
+    *WAIT_COLUMNS,
     *_FIGURES,
     _RATE,
     CONCURRENCY,
     Column("seconds", float, ("duration_s", "duration")),
     Column("shared_prefix", float, most=1),
+    *(Column(name, float) for name in ("asked_prompt_tokens", "asked_output_tokens")),
     Column("client_limited", bool),
     Column("simulated", bool),
     Column("arrivals", str, ("strategy", "kind")),
@@ -81,7 +94,7 @@ COLUMNS = (
     *(column for column in SET_UP_COLUMNS if column.name != "kind"),
 )
 # What `+sweep=load` works out from the other columns.
-_DERIVED = re.compile(r".*_(low|high)_s|overloaded|share_within_limits|late_p99_s|clients")
+_DERIVED = re.compile(r".*_(low|high)_s|overloaded|share_within_limits|late_p99_s|clients|spoilt")
 
 
 def count_figures(headings: Sequence[str], chosen: Mapping[str, str]) -> int:
@@ -93,7 +106,7 @@ def count_figures(headings: Sequence[str], chosen: Mapping[str, str]) -> int:
     if not any(map(has, (_RATE, _THROUGHPUT, CONCURRENCY))):
         return 0
     # A request has a mean time per token too.
-    return 2 * sum(has(column) for column in _WAITS if not column.name.startswith("token"))
+    return 2 * sum(has(column) for column in WAIT_COLUMNS if not column.name.startswith("token"))
 
 
 def read_summaries(table: RequestTable, file_name: str) -> list[Imported]:
@@ -107,19 +120,25 @@ def read_summaries(table: RequestTable, file_name: str) -> list[Imported]:
             notes.append(f"it has no column {name}, without which its stages cannot calibrate a simulator")
     if "prompt_tokens" in table.headings and "prompt_tokens_std" not in table.headings:
         notes.append("no prompt_tokens_std or output_tokens_std says how much the lengths in a stage varied")
+    return targets_with_stages(table, rows, file_name, notes)
+
+
+def targets_with_stages(table: RequestTable, rows: pa.Table, file_name: str, notes: list[str]) -> list[Imported]:
+    """From rows whose times are in seconds."""
+    names_a_cap = plain(table.headings.get("concurrency", "")).startswith("max")
     table.ignored = [heading for heading in table.ignored if not _DERIVED.fullmatch(heading)]
     targets = targets_of(table, rows, file_name)
     for target in targets:
         assert target.trials is not None
         for row in target.trials.to_pylist():
-            _add_row(target, row)
+            _add_row(target, row, names_a_cap)
         target.trials, target.source_notes = None, notes + table.ignored_notes()
     return targets
 
 
 def _in_seconds(table: RequestTable, notes: list[str]) -> pa.Table:
     rows = table.values
-    names = [column.name for column in _WAITS if column.name in table.headings]
+    names = [column.name for column in WAIT_COLUMNS if column.name in table.headings]
     units = {name: _unit_of(table.headings[name]) for name in names}
     if bare := [name for name in names if units[name] is None]:
         unit, reason = _unit_of_bare(table, bare)
@@ -153,10 +172,10 @@ def _unit_of_bare(table: RequestTable, bare: list[str]) -> tuple[str, str]:
     )
 
 
-def _add_row(target: Imported, row: dict[str, Any]) -> None:
-    figures = {column.name: row.get(column.name) for column in (*_WAITS, *_FIGURES)}
+def _add_row(target: Imported, row: dict[str, Any], names_a_cap: bool) -> None:
+    figures = {column.name: row.get(column.name) for column in (*WAIT_COLUMNS, *_FIGURES)}
     word = plain(row.get("arrivals") or "")
-    if not any(figures[column.name] for column in _WAITS):
+    if not any(figures[column.name] for column in WAIT_COLUMNS):
         target.notes.append("rows without any latency are left out")
         return
     if word and word not in _ARRIVALS and not word.startswith(("idealized", "denoised")):
@@ -168,6 +187,8 @@ def _add_row(target: Imported, row: dict[str, Any]) -> None:
         rate=rate,
         seconds=row.get("seconds"),
         shared_prefix=row.get("shared_prefix") or 0,
+        asked_prompt_tokens=row.get("asked_prompt_tokens"),
+        asked_output_tokens=row.get("asked_output_tokens"),
         client_limited=bool(row.get("client_limited")),
         purpose=row["purpose"] if row.get("purpose") in ("probe", "check") else "load",
     )
@@ -182,5 +203,8 @@ def _add_row(target: Imported, row: dict[str, Any]) -> None:
     elif not rate:
         target.notes.append("a stage that names no offered rate is taken to have been offered its throughput")
         record.rate = figures["requests_per_s"]
+    elif names_a_cap or (figures["requests_per_s"] or rate) < _KEPT_UP_SHARE * rate:
+        # Beside a rate that was kept up with, a plain `concurrency` may be the one that was measured.
+        apply_cap(record, row.get("concurrency"), record.requests, mean_runtime_s(record.summary))
     lengths = [f"{record.summary[name]:.0f}" for name in ("prompt_tokens", "output_tokens") if name in record.summary]
     add_stage(target, row.get("stage") or "/".join(filter(None, ["+".join(lengths), stage_name(record)])), stage)

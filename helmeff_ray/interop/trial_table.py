@@ -1,6 +1,5 @@
 """Any table of timed requests."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.interop import summary_table, under_load
+from helmeff_ray.interop.clock import PER_SECOND, unit_in
 from helmeff_ray.interop.columns import BATCH_SIZE, OUTPUT_TOKENS, PROMPT_TOKENS, Column, candidates, plain
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
 from helmeff_ray.interop.set_ups import CONCURRENCY, SET_UP_COLUMNS, name_of, refuse_first, targets_of
 from helmeff_ray.interop.tabular.reader import RequestTable, count_required, open_table, read_table
 from helmeff_ray.interop.tabular.values import BLANK_WORDS
+from helmeff_ray.interop.tools import inferencex
 
 _SHORTEST_RUNTIME_S = 1e-9
 # Only headings that say "seconds": a bare "latency" may be in milliseconds.
@@ -46,7 +47,6 @@ COLUMNS = (
 _KINDS = {"idealized": "idealized", "idealised": "idealized", "denoised": "denoised"}
 # A blank in one of these means 1.
 _SIZES = ("batch_size", "completions", "concurrency")
-_SMALL_UNIT = re.compile(r"([^a-zA-Z](ms|us|ns|msecs?)|[a-z]Ms|(?i:millis|milliseconds|microseconds))\W*$")
 
 
 def read_any_table(path: Path, options: ImportOptions) -> list[Imported]:
@@ -58,6 +58,8 @@ def read_any_table(path: Path, options: ImportOptions) -> list[Imported]:
 
     source = open_table(path, count_wanted)
     headings = source.headings
+    if inferencex.has_its_columns(headings):
+        return inferencex.read_rows(read_table(path, inferencex.COLUMNS, chosen, source, finds_failures=False))
     if summary_table.count_figures(headings, chosen) and not candidates(headings, _RUNTIME, chosen):
         table = read_table(path, summary_table.COLUMNS, chosen, source, finds_failures=False)
         return summary_table.read_summaries(table, name_of(path))
@@ -81,11 +83,21 @@ def _read_requests(table: RequestTable, options: ImportOptions) -> list[Imported
 
 def checked_rows(table: RequestTable, options: ImportOptions) -> pa.Table:
     table.refuse_faults(except_in=table.failures.failed)
+    _convert_to_seconds(table, options)
     _refuse_late_first_tokens(table)
     rows = table.values
     if "kind" in table.headings:
         rows = rows.drop_columns("kind").append_column("kind", _kinds(table, overridden=options.kind is not None))
     return rows.append_column("status", table.failures.status()).append_column("error", table.failures.error())
+
+
+def _convert_to_seconds(table: RequestTable, options: ImportOptions) -> None:
+    """By the unit in a heading, unless --scale makes that very conversion."""
+    for name in {"runtime_s", "first_token_s", "runtime_std_s"} & table.headings.keys():
+        per_second = PER_SECOND[unit_in(table.headings[name]) or "seconds"]
+        if per_second != 1 and 1 / per_second not in options.scales:
+            seconds = pc.divide(table.values[name], per_second)
+            table.values = table.values.drop_columns(name).append_column(name, seconds)
 
 
 def _refuse_late_first_tokens(table: RequestTable) -> None:
@@ -117,9 +129,6 @@ def notes_on(table: RequestTable) -> Iterator[str]:
             blank = table.values[name].is_null().to_numpy() & ~failures.failed
             if blank.any():
                 yield f"{name} is blank in {blank.sum():,} of its rows, and taken to be 1"
-    for name in ("runtime_s", "first_token_s"):
-        if _SMALL_UNIT.search(table.headings.get(name, "")):
-            yield f"{table.headings[name]!r} is read as seconds, despite its name; --scale multiplies all times"
     yield from table.ignored_notes()
 
 

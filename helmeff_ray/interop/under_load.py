@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from helmeff_ray.interop.columns import Column, plain
 from helmeff_ray.interop.imported import Imported
 from helmeff_ray.interop.stages import (
     add_stage,
+    apply_cap_to_rows,
     floats_of,
     from_zero,
     overlapping,
@@ -163,18 +165,19 @@ def _add_stages(target: Imported, rows: pa.Table, clock: Clock | None, file_name
     keys = _stage_keys(rows, is_timed)
     for values, part in split_by(rows, *keys) if keys else [((), rows)]:
         stated = dict(zip(keys, values, strict=True))
-        record = _record_of(part, stated.get("stage") or "")
+        record = _record_of(part, stated.get("stage") or "", is_timed)
         name = stated.get("stage") or (f"{file_name}/{stage_name(record)}" if keys else file_name)
         if not is_timed:
             if clock and not (record.rate or record.concurrency):
                 record.rate = (len(part) - 1) / (np.ptp(floats_of(part, "arrival_s")) or math.inf) or None
             add_stage(target, name, untimed_stage(part, record))
             continue
-        arrival_s = floats_of(part, "arrival_s")
-        if _starts_again(arrival_s, floats_of(part, "runtime_s")):
-            target.notes.append(f"the times of {name} start again; if it is several tests, add a stage column")
-        has_own_clock = 0 <= arrival_s.min() <= np.ptp(arrival_s)
-        add_stage(target, name, timed_stage(part if has_own_clock else from_zero(part), record))
+        for test in _tests_in(part):
+            arrival_s = floats_of(test, "arrival_s")
+            has_own_clock = 0 <= arrival_s.min() <= np.ptp(arrival_s)
+            add_stage(
+                target, name, timed_stage(test if has_own_clock else from_zero(test), record.model_copy(deep=True))
+            )
 
 
 def _stage_keys(rows: pa.Table, is_timed: bool) -> list[str]:
@@ -188,7 +191,7 @@ def _stage_keys(rows: pa.Table, is_timed: bool) -> list[str]:
     return keys
 
 
-def _record_of(rows: pa.Table, name: str) -> StageRecord:
+def _record_of(rows: pa.Table, name: str, is_timed: bool) -> StageRecord:
     def constant(column: str) -> float | None:
         values = pc.unique(rows[column]).to_pylist() if column in rows.column_names else []
         return values[0] if len(values) == 1 and values[0] and math.isfinite(values[0]) else None
@@ -198,10 +201,15 @@ def _record_of(rows: pa.Table, name: str) -> StageRecord:
     if users and not rate:
         return StageRecord(arrivals="users", concurrency=int(users), purpose=purpose)
     arrivals = next((schedule for schedule in _SCHEDULES if name.lower().startswith(schedule)), None)
-    return StageRecord(arrivals=arrivals, rate=rate, purpose=purpose)
+    record = StageRecord(arrivals=arrivals, rate=rate, purpose=purpose)
+    apply_cap_to_rows(record, int(users or 0), rows if is_timed else rows.select(["runtime_s"]))
+    return record
 
 
-def _starts_again(arrival_s: np.ndarray, runtime_s: np.ndarray) -> bool:
-    """In a file that is otherwise in the order of arrival, or of completion."""
-    steps_back = -np.diff(arrival_s) > max(np.nan_to_num(runtime_s).max(), np.ptp(arrival_s) / 2)
-    return 0 < steps_back.sum() < len(arrival_s) / 20
+def _tests_in(rows: pa.Table) -> list[pa.Table]:
+    """Where times start again in a file that is otherwise in order, another test begins."""
+    arrival_s, runtime_s = floats_of(rows, "arrival_s"), np.nan_to_num(floats_of(rows, "runtime_s"))
+    starts = np.flatnonzero(-np.diff(arrival_s) > max(runtime_s.max(), np.ptp(arrival_s) / 2)) + 1
+    if len(starts) >= len(rows) / 20:
+        return [rows]
+    return [rows.slice(start, end - start) for start, end in pairwise([0, *starts, len(rows)])]

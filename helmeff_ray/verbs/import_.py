@@ -71,9 +71,9 @@ def import_(
         flags[flag] = value
     if not files and (given := [flag for flag, value in flags.items() if value is not None]):
         raise InputError(f"--{given[0]} is for files. A run folder is merged as it is.")
-    found = read_targets(
-        files, ImportOptions(columns or {}, kind, target, {name: size for name, size in shape.items() if size})
-    )
+    scales = tuple(scale.values()) if isinstance(scale, Mapping) else (scale or 1,)
+    lengths = {name: size for name, size in shape.items() if size}
+    found = read_targets(files, ImportOptions(columns or {}, kind, target, lengths, scales))
     shapes = {name: described(str(given)) for name, given in by_target("arch", arch, found).items()}
     apply_flags(
         found,

@@ -107,10 +107,9 @@ def test_names_and_numbers_as_a_spreadsheet_writes_them(imported, tmp_path):
     assert {(row["target"], row["device"]) for row in stored} == {("t", "A100")} and stored[-1]["runtime_s"] == 1250.5
 
 
-def test_blank_batch_sizes_and_milliseconds_are_named(imported):
-    records = [row | {"latency_ms": 5} for row in trials(batch_size=4) + trials()]
-    result = imported(records, "--column", "runtime_s=latency_ms")
-    assert "batch_size is blank in 32 of its rows" in result.err and "'latency_ms' is read as seconds" in result.err
+def test_blank_batch_sizes_are_named(imported):
+    result = imported(trials(batch_size=4) + trials())
+    assert "batch_size is blank in 32 of its rows" in result.err
 
 
 def test_a_runs_own_table_keeps_its_chunk_times_and_who_answered(imported, cli, tmp_path):

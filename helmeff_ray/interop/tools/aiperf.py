@@ -7,16 +7,18 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
 from helmeff_ray.interop.stages import mean_in_flight
 from helmeff_ray.interop.tools.results import (
+    Asked,
+    Lengths,
     Request,
     add_requests,
     add_summary,
     chunk_times,
-    documents,
     new_target,
     reader_of,
-    starts_as_json,
+    records,
 )
 from helmeff_ray.store.manifest import StageRecord
+from helmeff_ray.sweep.measurement import Status
 
 _RECORDS, _SUMMARY = ".jsonl", "_aiperf.json"
 _DEFAULT_PREFIX = "profile_export"
@@ -28,18 +30,16 @@ _LENGTHS = {"prompt_tokens": "input_sequence_length", "output_tokens": "output_s
 @reader_of("AIPerf")
 def read_records(path: Path, options: ImportOptions) -> list[Imported]:
     beside = path.with_name(path.stem + _SUMMARY)
-    config = next(documents(beside)).get("input_config", {}) if beside.is_file() else {}
+    config = next(records(beside)).get("input_config", {}) if beside.is_file() else {}
     target = new_target(path, _model(config), options)
     phases: dict[str | None, list[Request]] = {}
-    for record in documents(path):
+    for record in records(path):
         metadata = record["metadata"]
-        if (metadata.get("benchmark_phase") or metadata.get("credit_phase")) == "warmup":
-            target.notes.append("its warm-up requests are left out")
-        else:
+        if (metadata.get("benchmark_phase") or metadata.get("credit_phase")) != "warmup":
             phases.setdefault(metadata.get("phase_name"), []).append(_request(record))
     asked = _asked(config)
     for name, requests in phases.items():
-        add_requests(target, requests, asked.get(name) or StageRecord())
+        add_requests(target, requests, asked.get(name) or asked.get(None) or Asked(StageRecord()))
     return [target]
 
 
@@ -68,6 +68,7 @@ def _request(record: dict[str, Any]) -> Request:
         error=" ".join(str(error[key]) for key in ("code", "type", "message") if error.get(key)) or "error"
         if error
         else None,
+        status=(Status.INTERRUPTED if metadata.get("was_cancelled") else Status.OK).value,
     )
 
 
@@ -76,24 +77,50 @@ def _model(config: dict[str, Any]) -> str | None:
     return "+".join(names or config.get("endpoint", {}).get("model_names", [])) or None
 
 
-def _asked(config: dict[str, Any]) -> dict[str | None, StageRecord]:
-    """By the name of each phase that counts."""
-    records: dict[str | None, StageRecord] = {}
-    for phase in config.get("phases", []):
+def _asked(config: dict[str, Any]) -> dict[str | None, Asked]:
+    """By the name of each phase that counts. Earlier releases have one, without a name, under `loadgen`."""
+    phases = config.get("phases", [])
+    if old := config.get("loadgen"):
+        kind = (old.get("request_rate_mode") or "poisson") if old.get("request_rate") else "concurrency"
+        kind = "fixed_schedule" if (config.get("input") or {}).get("fixed_schedule") else kind
+        phases = [{"type": kind, "rate": old.get("request_rate"), "concurrency": old.get("concurrency")}]
+    asked: dict[str | None, Asked] = {}
+    for phase in phases:
         if phase.get("kind") == "warmup" or phase.get("exclude_from_results"):
             continue
-        kind = phase.get("type")
+        kind, cap = phase.get("type"), int(phase.get("concurrency") or 0) or None
         if kind == "concurrency":
-            records[phase["name"]] = StageRecord(arrivals="users", concurrency=phase.get("concurrency", 1))
+            record = StageRecord(arrivals="users", concurrency=cap or 1)
+        elif kind == "fixed_schedule" or phase.get("rate_ramp"):
+            record = StageRecord(arrivals="trace")
         else:
-            arrivals = kind if kind in ("poisson", "constant") else None
-            records[phase["name"]] = StageRecord(arrivals=arrivals, rate=phase.get("rate"))
-    return records
+            record = StageRecord(arrivals=kind if kind in ("poisson", "constant") else None, rate=phase.get("rate"))
+        asked[phase.get("name")] = Asked(record, cap, *_lengths(config))
+    return asked
+
+
+def _lengths(config: dict[str, Any]) -> tuple[Lengths | None, Lengths | None]:
+    """Of a synthetic dataset with a fixed or normal distribution. Without `ignore_eos`, its `osl` is only a cap."""
+    datasets = config.get("datasets") or []
+    prompts = (
+        (datasets[0].get("prompts") or {}) if len(datasets) == 1 and datasets[0].get("type") == "synthetic" else {}
+    )
+
+    def lengths(key: str) -> Lengths | None:
+        drawn = prompts.get(key)
+        if not isinstance(drawn, dict) or prompts.get("sequence_distribution"):
+            return None
+        is_plain = not any(drawn.get(other) for other in ("median", "min", "max"))
+        mean = drawn.get("value") or drawn.get("mean")
+        return Lengths(float(mean), float(drawn.get("stddev") or 0)) if mean and is_plain else None
+
+    is_forced = dict((config.get("endpoint") or {}).get("extra") or {}).get("ignore_eos")
+    return lengths("isl"), lengths("osl") if is_forced else None
 
 
 @reader_of("AIPerf")
 def read_summary(path: Path, options: ImportOptions) -> list[Imported]:
-    (summary,) = documents(path)
+    (summary,) = records(path)
     config = summary.get("input_config", {})
     target, asked = new_target(path, _model(config), options), list(_asked(config).values())
     if len(asked) > 1:
@@ -103,6 +130,7 @@ def read_summary(path: Path, options: ImportOptions) -> list[Imported]:
         return (summary.get(name) or {}).get("avg", 0)
 
     figures = {
+        "seconds": mean("benchmark_duration"),
         "requests": summary["request_count"]["avg"] + mean("error_request_count"),
         "failed": mean("error_request_count"),
         "requests_per_s": summary["request_throughput"]["avg"],
@@ -115,12 +143,12 @@ def read_summary(path: Path, options: ImportOptions) -> list[Imported]:
         for statistic, key in {"mean": "avg", "p50": "p50", "p95": "p95", "p99": "p99"}.items():
             if spread.get(key):
                 figures[f"{wait}_{statistic}_s"] = spread[key] / _PER_SECOND[spread["unit"]]
-    record = asked[0] if asked else StageRecord()
-    if not (record.rate or record.concurrency):
+    phase = asked[0] if asked else Asked(StageRecord())
+    record = phase.record
+    if not (record.rate or record.arrivals):
         record.arrivals, record.concurrency = "users", max(1, round(mean_in_flight(figures) or 1))
         record.warnings.append("it names no rate or concurrency, and is taken for throughput × runtime users")
-    record.seconds = mean("benchmark_duration") or None
-    add_summary(target, figures, record)
+    add_summary(target, figures, phase)
     return [target]
 
 
@@ -136,15 +164,16 @@ def records_of(path: Path, head: bytes) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def _is_records(path: Path, head: bytes) -> bool:
-    marks = (b'"credit_phase"', b'"benchmark_phase"', b'"request_start_ns"', b'"input_sequence_length"')
-    return starts_as_json(head, "metadata", "metrics") and any(mark in head for mark in marks)
+def _is_request(record: dict[str, Any]) -> bool:
+    metadata, metrics = record.get("metadata"), record.get("metrics")
+    marks = {"credit_phase", "benchmark_phase", "request_start_ns", "input_sequence_length"}
+    return isinstance(metadata, dict) and isinstance(metrics, dict) and bool(marks & {*metadata, *metrics})
 
 
-RECORDS = Importer(_is_records, read_records)
-SUMMARY = Importer(
-    lambda path, head: (
-        starts_as_json(head, "aiperf_version") or (starts_as_json(head) and path.name.endswith(_SUMMARY))
-    ),
-    read_summary,
-)
+def _is_summary(record: dict[str, Any]) -> bool:
+    throughput = record.get("request_throughput")
+    return "aiperf_version" in record or (isinstance(throughput, dict) and "avg" in throughput)
+
+
+RECORDS = Importer(None, read_records, matches=_is_request)
+SUMMARY = Importer(None, read_summary, matches=_is_summary)

@@ -1,6 +1,7 @@
 """GuideLLM's JSON report, which has a benchmark for each rate or concurrency."""
 
-import re
+import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,17 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
 from helmeff_ray.interop.stages import mean_in_flight, stage_name
 from helmeff_ray.interop.tools.results import (
+    Asked,
+    Lengths,
     Request,
     add_requests,
     add_summary,
-    documents,
     new_target,
     reader_of,
-    starts_as_json,
+    records,
 )
 from helmeff_ray.store.manifest import StageRecord
+from helmeff_ray.sweep.measurement import Status
 
 # Each metric, and how many of its units make a second. Its `time_per_output_token_ms` counts the first token too.
 _WAITS = {
@@ -24,21 +27,22 @@ _WAITS = {
     "token": ("inter_token_latency_ms", 1000),
     "runtime": ("request_latency", 1),
 }
-_BENCHMARKS = re.compile(rb'"benchmarks"\s*:\s*\[')
 
 
-def is_report(path: Path, head: bytes) -> bool:
-    of_its_kind = any(word in head for word in (b"generative_benchmark", b'"successful"', b'"strategy"'))
-    return starts_as_json(head, "guidellm_version") or (
-        starts_as_json(head) and bool(_BENCHMARKS.search(head)) and of_its_kind
+def _is_report(record: dict[str, Any]) -> bool:
+    benchmarks = record.get("benchmarks")
+    if not isinstance(benchmarks, list):
+        return False
+    marks = {"requests", "request_totals", "metrics"}
+    return "guidellm_version" in str(record.get("metadata")) or any(
+        isinstance(one, dict) and any(isinstance(one.get(key), dict) for key in marks) for one in benchmarks
     )
 
 
 @reader_of("GuideLLM")
 def read_report(path: Path, options: ImportOptions) -> list[Imported]:
-    (report,) = documents(path)
     targets: dict[str | None, Imported] = {}
-    for benchmark in report["benchmarks"]:
+    for benchmark in (benchmark for report in records(path) for benchmark in report["benchmarks"]):
         # Earlier releases keep these under other keys.
         config = benchmark.get("config") or benchmark.get("args") or {}
         model = config.get("backend", {}).get("model") or benchmark.get("worker", {}).get("backend_model")
@@ -50,53 +54,82 @@ def read_report(path: Path, options: ImportOptions) -> list[Imported]:
 
 
 def _add_benchmark(target: Imported, benchmark: dict[str, Any], strategy: dict[str, Any]) -> None:
-    record, listed, metrics = _asked(strategy), benchmark.get("requests") or {}, benchmark.get("metrics") or {}
-    totals = metrics.get("request_totals") or benchmark.get("request_totals") or {}
-    requests = [_request(entry, failed=False) for entry in listed.get("successful") or []]
-    is_sample = len(requests) < totals.get("successful", 0)
-    requests += [_request(entry, failed=True) for entry in listed.get("errored") or []]
+    asked, metrics = _asked(strategy), benchmark.get("metrics") or {}
+    record, totals = asked.record, metrics.get("request_totals") or benchmark.get("request_totals") or {}
+    listed = {outcome: _measured(benchmark, outcome) for outcome in ("successful", "errored", "incomplete")}
+    requests = [_request(entry, outcome) for outcome, entries in listed.items() for entry in entries]
+    forced = [_forced_tokens(entry) for entry in listed["successful"]]
+    if forced and all(forced):
+        asked.output = Lengths(statistics.fmean(forced), statistics.pstdev(forced))
     figures = _figures(metrics, totals) if "request_latency" in metrics else {}
     if strategy.get("type_") == "throughput":
         # It is a flood, whose limit may never have been reached.
         in_flight = max(1, round(mean_in_flight(figures) or len(requests)))
-        record.concurrency = min(record.concurrency or in_flight, figures.get("requests") or len(requests))
-    cut = totals.get("incomplete") or len(listed.get("incomplete") or [])
-    if cut and record.concurrency != 1:
-        record.warnings.append(
-            "requests that had not ended when their benchmark did are left out; they were its slowest"
-        )
-    if is_sample and not (record.concurrency == 1 and requests):
+        sent = sum(int(totals.get(outcome, 0)) for outcome in listed) or len(requests)
+        record.concurrency = min(record.concurrency or in_flight, sent)
+    is_sample = len(listed["successful"]) < int(totals.get("successful", 0))
+    if is_sample and not (record.concurrency == 1 and listed["successful"]):
         target.notes.append(f"{stage_name(record)} lists only a sample of its requests, so its summary is kept")
-        record.seconds = benchmark.get("duration")
-        add_summary(target, figures, record)
+        if figures["interrupted"]:
+            record.warnings.append("its summary leaves out requests that had not ended when the benchmark did")
+        add_summary(target, figures | {"seconds": benchmark.get("duration")}, asked)
     else:
-        add_requests(target, requests, record)
+        add_requests(target, requests, asked)
 
 
-def _asked(strategy: dict[str, Any]) -> StageRecord:
-    kind = strategy.get("type_")
+def _asked(strategy: dict[str, Any]) -> Asked:
+    kind, cap = strategy.get("type_"), int(strategy.get("max_concurrency") or 0) or None
     if kind in ("constant", "poisson"):
-        return StageRecord(arrivals=kind, rate=strategy["rate"])
+        return Asked(StageRecord(arrivals=kind, rate=strategy["rate"]), cap)
     if kind in ("synchronous", "concurrent", "throughput"):
-        users = 1 if kind == "synchronous" else strategy.get("streams") or strategy.get("max_concurrency")
-        return StageRecord(arrivals="users", concurrency=users)
-    return StageRecord()
+        users = 1 if kind == "synchronous" else strategy.get("streams") or cap
+        return Asked(StageRecord(arrivals="users", concurrency=users))
+    return Asked(StageRecord(arrivals="trace" if kind == "trace" else None))
 
 
-def _request(entry: dict[str, Any], failed: bool) -> Request:
-    start_s = entry.get("request_start_time") or entry.get("start_time")
-    end_s = entry.get("request_end_time") or entry.get("end_time")
+def _span(entry: dict[str, Any]) -> tuple[float | None, float | None]:
+    start, end = (entry.get(f"request_{edge}_time") or entry.get(f"{edge}_time") for edge in ("start", "end"))
+    return float(start) if start else None, float(end) if end else None
+
+
+def _measured(benchmark: dict[str, Any], outcome: str) -> list[dict[str, Any]]:
+    """The report also lists the requests of its warm-up and cool-down, which its own figures leave out."""
+    begins_s, ends_s = _span(benchmark)
+    entries = (benchmark.get("requests") or {}).get(outcome) or []
+    if outcome == "incomplete":
+        entries = [entry for entry in entries if _span(entry)[0]]  # The others were never sent.
+    if not (begins_s and ends_s):
+        return entries
+    spans = ((entry, *_span(entry)) for entry in entries)
+    return [entry for entry, start, end in spans if (end or ends_s) >= begins_s and (start or begins_s) <= ends_s]
+
+
+def _forced_tokens(entry: dict[str, Any]) -> int:
+    """The length that a request forced its reply to have, or 0."""
+    arguments = entry.get("request_args") or "{}"
+    try:
+        body = (json.loads(arguments) if isinstance(arguments, str) else arguments).get("body") or {}
+    except ValueError:
+        return 0  # Some releases saved Python's own text for it.
+    limit = body.get("max_tokens") or body.get("max_completion_tokens") or body.get("max_output_tokens")
+    return int(limit) if limit and body.get("ignore_eos") else 0
+
+
+def _request(entry: dict[str, Any], outcome: str) -> Request:
+    start_s, end_s = _span(entry)
     first_ms = entry.get("time_to_first_token_ms")
     error = entry.get("error") or (entry.get("info") or {}).get("error") or "errored"
+    is_cut_off = outcome == "incomplete"
     return Request(
         arrival_s=start_s,
         late_s=entry.get("request_dispatch_delay"),
         prompt_tokens=entry["prompt_tokens"],
-        output_tokens=entry["output_tokens"],
+        output_tokens=_forced_tokens(entry) or None if is_cut_off else entry["output_tokens"],
         cached_tokens=entry.get("cached_tokens"),
-        first_token_s=first_ms / 1000 if first_ms else None,
+        first_token_s=float(first_ms) / 1000 if first_ms else None,
         runtime_s=entry.get("request_latency") or (end_s - start_s if start_s and end_s else None),
-        error=str(error) if failed else None,
+        error=str(error) if outcome == "errored" else None,
+        status=(Status.INTERRUPTED if is_cut_off else Status.OK).value,
     )
 
 
@@ -107,6 +140,7 @@ def _figures(metrics: dict[str, Any], totals: dict[str, int]) -> dict[str, Any]:
     figures = {
         "requests": totals.get("successful", 0) + totals.get("errored", 0),
         "failed": totals.get("errored", 0),
+        "interrupted": totals.get("incomplete") or None,
         "requests_per_s": good("requests_per_second")["mean"],
         "output_tokens_per_s": good("output_tokens_per_second")["mean"],
     }
@@ -130,4 +164,4 @@ def report_beside(path: Path, head: bytes) -> Path | None:
     return path.with_suffix(".json")
 
 
-IMPORTER = Importer(is_report, read_report)
+IMPORTER = Importer(None, read_report, matches=_is_report)

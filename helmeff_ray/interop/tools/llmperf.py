@@ -7,11 +7,12 @@ from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
 from helmeff_ray.interop.stages import add_stage, stage_name, untimed_stage
 from helmeff_ray.interop.tools.results import (
     UNKNOWN_LOAD,
+    Asked,
     add_summary,
-    documents,
     new_target,
     reader_of,
-    starts_as_json,
+    records,
+    with_keys,
 )
 from helmeff_ray.interop.trial_table import read_any_table
 from helmeff_ray.store.manifest import StageRecord
@@ -26,7 +27,7 @@ _DERIVED = "ignored columns: inter_token_latency_s, request_output_throughput_to
 @reader_of("LLMPerf")
 def read_responses(path: Path, options: ImportOptions) -> list[Imported]:
     beside = path.with_name(path.name.removesuffix(_RESPONSES) + _SUMMARY)
-    summary = next(documents(beside)) if beside.is_file() else {}
+    summary = next(records(beside)) if beside.is_file() else {}
     users = summary.get("num_concurrent_requests")
     targets = read_any_table(path, options)
     for target in targets:
@@ -55,7 +56,7 @@ def _throughputs(summary: dict[str, Any]) -> dict[str, float]:
 
 @reader_of("LLMPerf")
 def read_summary(path: Path, options: ImportOptions) -> list[Imported]:
-    (summary,) = documents(path)
+    (summary,) = records(path)
     figures = _throughputs(summary)
     figures |= {"requests": summary["results_num_requests_started"], "failed": summary["results_number_errors"]}
     for name, metric in _LENGTHS.items():
@@ -67,7 +68,7 @@ def read_summary(path: Path, options: ImportOptions) -> list[Imported]:
         decoding_s = figures["runtime_mean_s"] - figures["first_token_mean_s"]
         figures["token_mean_s"] = decoding_s / (figures["output_tokens"] - 1)
     target = new_target(path, summary.get("model"), options)
-    add_summary(target, figures, StageRecord(arrivals="users", concurrency=summary["num_concurrent_requests"]))
+    add_summary(target, figures, Asked(StageRecord(arrivals="users", concurrency=summary["num_concurrent_requests"])))
     return [target]
 
 
@@ -77,7 +78,6 @@ def responses_beside(path: Path, head: bytes) -> Path | None:
 
 
 RESPONSES = Importer(
-    lambda _, head: starts_as_json(head, "end_to_end_latency_s", "number_output_tokens", "inter_token_latency_s"),
-    read_responses,
+    None, read_responses, matches=with_keys("end_to_end_latency_s", "number_output_tokens", "inter_token_latency_s")
 )
-SUMMARY = Importer(lambda _, head: starts_as_json(head, "num_concurrent_requests", "results_ttft_s_mean"), read_summary)
+SUMMARY = Importer(None, read_summary, matches=with_keys("num_concurrent_requests", "results_ttft_s_mean"))

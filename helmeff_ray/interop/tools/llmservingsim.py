@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 
 from helmeff_ray.interop.columns import OUTPUT_TOKENS, PROMPT_TOKENS, Column
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
-from helmeff_ray.interop.set_ups import name_of, refuse_first
+from helmeff_ray.interop.set_ups import name_of, pool_replicas, refuse_first
 from helmeff_ray.interop.stages import add_stage, from_zero, timed_stage
 from helmeff_ray.interop.tabular.reader import read_table
-from helmeff_ray.interop.tools.results import documents, reader_of, starts_as_json
+from helmeff_ray.interop.tools.results import first_record, reader_of, records, with_keys
 from helmeff_ray.store.manifest import ServerLimits, StageRecord
 
 _MOMENTS = ("queued_ts", "first_token_ts", "last_token_ts")
@@ -41,7 +41,7 @@ def read_requests(path: Path, options: ImportOptions) -> list[Imported]:
 
 
 def _read_meta(target: Imported, path: Path) -> None:
-    (meta,) = documents(path)
+    (meta,) = records(path)
     engine = meta.get("engine_kwargs", {})
     target.limits = ServerLimits(
         step_tokens=engine.get("max_num_batched_tokens"),
@@ -50,13 +50,13 @@ def _read_meta(target: Imported, path: Path) -> None:
     )
     target.device, target.tp = meta.get("hardware", {}).get("device_name"), engine.get("tensor_parallel_size")
     if (replicas := engine.get("data_parallel_size", 1)) > 1:
-        target.notes.append(f"its requests were shared by {replicas} replicas, and its limits are those of one")
+        pool_replicas(target, replicas)
     target.source_notes.append(f"what no flag says of the server is taken from {_META} beside it")
 
 
 def requests_beside(path: Path, head: bytes) -> Path | None:
-    is_meta = path.name == _META and starts_as_json(head, "engine_kwargs")
+    is_meta = path.name == _META and "engine_kwargs" in first_record(path)
     return path.with_name(_REQUESTS) if is_meta else None
 
 
-IMPORTER = Importer(lambda _, head: starts_as_json(head, *_MOMENTS), read_requests)
+IMPORTER = Importer(None, read_requests, matches=with_keys(*_MOMENTS))
