@@ -13,9 +13,6 @@ from helmeff_ray.store.manifest import ServerLimits, StageRecord, TargetRecord
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
 
-# The shipped model entries, by name.
-Catalog = Mapping[str, Mapping[str, Any]]
-
 
 @dataclass
 class ImportedStage:
@@ -91,7 +88,7 @@ class Importer:
     # Of the files to take from a folder.
     suffixes: tuple[str, ...] = ()
     # The format's own rules for a target, applied after the user's flags.
-    complete: Callable[[Imported, Path, Callable[[], Catalog]], None] | None = None
+    complete: Callable[[Imported, Path], None] | None = None
     # Whether it uses `ImportOptions.shape`.
     takes_shape: bool = False
     # Given the first record of a JSON or JSON Lines file, parsed.

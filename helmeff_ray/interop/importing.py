@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from helmeff_ray.errors import InputError, suggest
-from helmeff_ray.interop.imported import Catalog, Imported, Importer, ImportOptions
+from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
 from helmeff_ray.interop.records import with_limits
 from helmeff_ray.interop.registry import sources_of
 from helmeff_ray.interop.set_ups import join_set_ups, name_by_set_up
@@ -132,7 +132,6 @@ def apply_flags(
     gpus: int | Mapping[str, int] | None,
     architectures: Mapping[str, tuple[Architecture, Anatomy]],
     limits: ServerLimits,
-    catalog: Callable[[], Catalog],
 ) -> None:
     """And then each format's own rules, which depend on them."""
     scales, gpu_counts = by_target("scale", scale, found), by_target("gpus", gpus, found)
@@ -151,4 +150,4 @@ def apply_flags(
         target.scale, target.is_scale_given = scales.get(target.name, 1), target.name in scales
         target.gpus = gpu_counts.get(target.name, target.gpus)
         if importer.complete:
-            importer.complete(target, source, catalog)
+            importer.complete(target, source)

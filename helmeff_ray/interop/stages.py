@@ -50,10 +50,10 @@ def _ends(start_s: Floats, runtime_s: Floats) -> Floats:
     return start_s + np.nan_to_num(runtime_s) * (1 - _SLACK_SHARE) - _SLACK_S
 
 
-def in_flight_at_starts(start_s: Floats, runtime_s: Floats) -> Floats:
-    """For each request in the order of their starts, how many were in flight once it was sent."""
-    starts, ends = np.sort(start_s), np.sort(np.maximum(_ends(start_s, runtime_s), start_s))
-    return np.arange(1.0, len(starts) + 1) - np.searchsorted(ends, starts)
+def peak_in_flight(rows: pa.Table) -> int:
+    start_s = floats_of(rows, "arrival_s")
+    starts, ends = np.sort(start_s), np.sort(np.maximum(_ends(start_s, floats_of(rows, "runtime_s")), start_s))
+    return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts)).max())
 
 
 def apply_cap(record: StageRecord, cap: int | None, requests: float, runtime_s: float | None) -> None:
@@ -73,12 +73,9 @@ def apply_cap(record: StageRecord, cap: int | None, requests: float, runtime_s: 
 
 def apply_cap_to_rows(record: StageRecord, cap: int | None, rows: pa.Table) -> None:
     """Start times, where the rows have them, must show that the cap was reached and not passed."""
-    runtime_s = np.nan_to_num(floats_of(rows, "runtime_s"))
-    if cap and "arrival_s" in rows.column_names and not rows["arrival_s"].null_count:
-        peak = in_flight_at_starts(floats_of(rows, "arrival_s"), runtime_s).max()
-        if abs(peak - cap) > _PEAK_TOLERANCE * cap:
-            return
-    apply_cap(record, cap, len(rows), float(runtime_s.mean()))
+    is_timed = "arrival_s" in rows.column_names and not rows["arrival_s"].null_count
+    if cap and not (is_timed and abs(peak_in_flight(rows) - cap) > _PEAK_TOLERANCE * cap):
+        apply_cap(record, cap, len(rows), float(np.nan_to_num(floats_of(rows, "runtime_s")).mean()))
 
 
 def stage_name(record: StageRecord) -> str:
@@ -124,7 +121,8 @@ def named_beside(
 
 def _is_same(one: ImportedStage, other: ImportedStage) -> bool:
     if one.rows is None or other.rows is None:
-        return one.rows is other.rows and one.record.summary == other.record.summary
+        ours, theirs = ((stage.record.rate, stage.record.concurrency, stage.record.summary) for stage in (one, other))
+        return one.rows is other.rows and ours == theirs
     return all(one.rows[name].equals(other.rows[name]) for name in ("arrival_s", "runtime_s"))
 
 

@@ -20,6 +20,7 @@ from helmeff_ray.interop.stages import (
     floats_of,
     from_zero,
     overlapping,
+    peak_in_flight,
     stage_name,
     timed_stage,
     untimed_stage,
@@ -46,6 +47,8 @@ COLUMNS = (
 )
 # If no more than this share of the requests had company, the others are still a table of trials.
 _MOST_STRAY_SHARE = 0.1
+# Two tests that are taken for one show twice their load.
+_POOLED_RATIO = 1.5
 _SCHEDULES: tuple[Arrivals, ...] = ("poisson", "constant", "trace")
 
 
@@ -172,7 +175,7 @@ def _add_stages(target: Imported, rows: pa.Table, clock: Clock | None, file_name
                 record.rate = (len(part) - 1) / (np.ptp(floats_of(part, "arrival_s")) or math.inf) or None
             add_stage(target, name, untimed_stage(part, record))
             continue
-        for test in _tests_in(part):
+        for test in _tests_in(part, record, name):
             arrival_s = floats_of(test, "arrival_s")
             has_own_clock = 0 <= arrival_s.min() <= np.ptp(arrival_s)
             add_stage(
@@ -206,10 +209,21 @@ def _record_of(rows: pa.Table, name: str, is_timed: bool) -> StageRecord:
     return record
 
 
-def _tests_in(rows: pa.Table) -> list[pa.Table]:
-    """Where times start again in a file that is otherwise in order, another test begins."""
+def _tests_in(rows: pa.Table, record: StageRecord, name: str) -> list[pa.Table]:
+    """Times that start again from 0, in a file that is otherwise in order, are another test's or another client's."""
     arrival_s, runtime_s = floats_of(rows, "arrival_s"), np.nan_to_num(floats_of(rows, "runtime_s"))
-    starts = np.flatnonzero(-np.diff(arrival_s) > max(runtime_s.max(), np.ptp(arrival_s) / 2)) + 1
-    if len(starts) >= len(rows) / 20:
+    span_s = np.ptp(arrival_s)
+    starts = np.flatnonzero(-np.diff(arrival_s) > np.maximum(runtime_s.max(), arrival_s[:-1] / 2)) + 1
+    if not 0 < len(starts) < len(rows) / 20 or arrival_s.min() > span_s:
         return [rows]
-    return [rows.slice(start, end - start) for start, end in pairwise([0, *starts, len(rows)])]
+    if record.concurrency:
+        is_one_test = peak_in_flight(rows) < _POOLED_RATIO * record.concurrency
+    elif record.rate:
+        is_one_test = len(rows) / span_s < _POOLED_RATIO * record.rate
+    else:
+        raise InputError(
+            f"The times of {name} start again after {starts[0]:,} requests. "
+            "If it is several tests, add a stage column. If it is one, sort its rows by time."
+        )
+    ends = [] if is_one_test else starts.tolist()
+    return [rows.slice(start, end - start) for start, end in pairwise([0, *ends, len(rows)])]

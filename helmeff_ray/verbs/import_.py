@@ -1,7 +1,6 @@
 import shlex
 import socket
 from collections.abc import Mapping, Sequence
-from functools import cache
 from numbers import Integral
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from helmeff_ray.store.manifest import ServerLimits, Start, TargetRecord
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.store.trials import read_trials
 from helmeff_ray.store.writer import RunWriter
-from helmeff_ray.sweep.catalog import catalog
 from helmeff_ray.verbs.architectures import described
 from helmeff_ray.verbs.run import versions
 from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
@@ -83,7 +81,6 @@ def import_(
         gpus=gpus,
         architectures=shapes,
         limits=ServerLimits(**limits),
-        catalog=cache(catalog),
     )
 
     warn_once(

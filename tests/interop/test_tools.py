@@ -99,6 +99,7 @@ def test_bench_latency_takes_its_lengths_from_beside_it_or_from_flags_or_says_so
     helmeff_ray.import_(sorted(TOOLS.glob("vllm_latency*")), out=tmp_path / "beside")
     assert cells(tmp_path / "beside") == {(16, 4, 2, None)}
     assert [row["runtime_s"] for row in rows(tmp_path / "beside")] == written("vllm_latency.json")["latencies"]
+    assert "does not say what was timed" in imported(written("vllm_latency.json")).err and not run.exists()
     result = imported(written("vllm_latency.json"), words=["--prompt-tokens", 16, "--output-tokens", 4])
     assert cells(run) == {(16, 4, 8, "assumed batch_size=8")} and "give --batch-size" in result.err
 
@@ -112,7 +113,7 @@ def test_guidellm_with_a_sample_of_its_requests_keeps_its_summary(imported, run)
     result = imported(report)
     stage = stages(run)["constant-30.96"]
     assert stage["file"] is None and stage["summary"]["token_mean_s"] == pytest.approx(sum(waits) / 6)
-    assert stage["requests"] == 6 and "had not ended" in result.err
+    assert (stage["requests"], stage["summary"]["interrupted"]) == (6, 3) and "had not ended" in result.err
 
 
 def test_guidellms_earlier_keys(imported, run):

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
-from helmeff_ray.interop.stages import FULL_SHARE, in_flight_at_starts, mean_in_flight
+from helmeff_ray.interop.stages import FULL_SHARE, mean_in_flight
 from helmeff_ray.interop.tools.results import (
     Asked,
     Request,
@@ -98,8 +98,10 @@ def _is_closed_loop(result: dict[str, Any], figures: dict[str, Any], users: int)
         due_s = start_s - np.array(result.get("queue_times") or 0, float)
         if np.ptp(due_s) <= _BURST_S + _BURST_S_PER_REQUEST * len(due_s):
             return True
-        in_flight = in_flight_at_starts(start_s, np.array([one.runtime_s for one in _requests(result)], float))
-        return len(start_s) > users and bool(np.median(in_flight[users:]) >= FULL_SHARE * users)
+        # With users, each later request leaves when an earlier one ends.
+        runtime_s = np.array([request.runtime_s or 0 for request in _requests(result)])
+        idle_s = np.sort(start_s)[users:] - np.sort(start_s + runtime_s)[:-users]
+        return len(idle_s) > 0 and bool(np.median(idle_s) <= (1 - FULL_SHARE) * runtime_s.mean())
     answered = min(users, int(result["completed"]))
     # The tool counts this by the second, so it is never below the true peak.
     if (peak := result.get("max_concurrent_requests")) and float(peak) < FULL_SHARE * answered:
