@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from helmeff_ray.config.prices import Price, TokenPrice, Training
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.files import read_json, write_atomically
+from helmeff_ray.store.migration import migrated, scale_caveat
 from helmeff_ray.store.transaction import recover
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.target import Target
@@ -22,10 +23,6 @@ TargetState = Literal["waiting", "loading", "measuring", "done", "failed", "unpl
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def scale_caveat(scale: float) -> str:
-    return f"runtime scaled by {scale:g}"
 
 
 def without_scale_caveat(caveat: str | None, scale: float) -> str | None:
@@ -86,6 +83,11 @@ class StageRecord(Record):
     crc32: int | None = None
     # In place of a file, where another tool kept no more: docs/load.md lists the keys.
     summary: dict[str, float] = {}
+
+    @property
+    def was_played_here(self) -> bool:
+        """False for a stage that was imported from another tool."""
+        return self.asked is not None
 
     @property
     def is_open_loop(self) -> bool:
@@ -213,7 +215,7 @@ def read_manifest(run_dir: Path) -> Manifest:
     if version > FORMAT_VERSION:
         raise InputError(f"{run_dir} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade.")
     try:
-        return Manifest.model_validate(fields)
+        return migrated(Manifest.model_validate(fields))
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
