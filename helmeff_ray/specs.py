@@ -8,11 +8,20 @@ if TYPE_CHECKING:
     from helmeff_ray.backends.api.dialect import Dialect
     from helmeff_ray.backends.servers.launch import Launch, Site
     from helmeff_ray.sweep.cells import Cell
+    from helmeff_ray.sweep.parallelism import Parallelism
     from helmeff_ray.sweep.target import Target
 
 
 def no_problems(target: "Target") -> Iterable[str]:
     return ()
+
+
+def refusing(keys_by_option: Mapping[str, str]) -> Callable[["Target"], Iterable[str]]:
+    """An `option_problems` for options that other keys of the entry set."""
+    return lambda target: (
+        f"engine.{option} is not passed through; use the entry's {keys_by_option[option]}"
+        for option in sorted(target.engine.keys() & keys_by_option.keys())
+    )
 
 
 def _runs_every_cell(target: "Target", cell: "Cell") -> str | None:
@@ -61,6 +70,8 @@ class EngineSpec:
     starts_own_ranks: bool = False
     # Where tp is above the number of key-value heads.
     copies_kv_heads: bool = True
+    # How it spreads a model over GPUs. None for an engine of which only tp and pp are known.
+    parallelism: Callable[["Target"], "Parallelism"] | None = None
     # The last output token is never fed back, but some engines keep a position for it.
     holds_last_token: bool = False
     survives_out_of_memory: bool = True
@@ -86,6 +97,8 @@ class EngineSpec:
     # For `doctor`: the keys that it shows, and the options under which every layout draws the same random weights.
     fast_path_settings: tuple[str, ...] = ()
     same_weights_options: Mapping[str, Any] | None = None
+    # How to switch on each fast path whose setting is "off".
+    fast_path_advice: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -94,8 +107,6 @@ class DialectSpec:
     dialect: "Dialect"
     # A URL that ends so speaks this dialect.
     route: str
-    # Only a server on this machine gets that key unasked.
-    usual_key_variable: str = "OPENAI_API_KEY"
     several_completions: bool = True
     gives_log_probabilities: bool = False
     least_output_tokens: int = 1
@@ -117,6 +128,8 @@ class ServerSpec:
     # Called on the node. Raises InputError.
     launch: Callable[["Site"], "Launch"]
     spans_nodes: bool = False
+    # For a server written in Python: its package, then the others whose versions are recorded.
+    packages: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,12 @@ def torch_cuda_version() -> str | None:
 
 def driver_problem(machine: Machine) -> str | None:
     """Why torch cannot run on this machine's GPU, with the remedy."""
-    if machine.driver is None:
-        return None
-    cuda = torch_cuda_version()
+    return None if machine.driver is None else build_problem(machine, torch_cuda_version())
+
+
+def build_problem(machine: Machine, cuda: str | None) -> str | None:
+    """The same for any torch that was built for this CUDA version."""
+    assert machine.driver is not None
     if cuda is None:
         return "the installed torch was built without CUDA; install it again with `make install`"
     major = int(cuda.partition(".")[0])

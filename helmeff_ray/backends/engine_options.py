@@ -1,4 +1,9 @@
-"""The options that each engine takes, read from the engine itself. Each function imports its engine."""
+"""The options that each engine takes, read from the engine itself. Each function imports its engine.
+
+A server's own Python runs this file too, so it imports nothing from this package.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import inspect
@@ -6,11 +11,12 @@ import re
 import typing
 from collections.abc import Iterator, Sequence
 from types import NoneType, UnionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from helmeff_ray.specs import Option
+if TYPE_CHECKING:
+    from helmeff_ray.specs import Option
 
-_ANYTHING = Option(takes_list=True, choices=[], takes_others=True)
+_ANYTHING: Option = {"takes_list": True, "choices": [], "takes_others": True}
 
 
 def of_vllm(model_type: str) -> dict[str, Option]:
@@ -69,4 +75,4 @@ def _option(annotation: Any) -> Option:
     choices = [str(choice) for kind in literals for choice in typing.get_args(kind)]
     is_single = all(kind in literals or kind in (bool, int, float, str) for kind in kinds)
     is_word = all(kind in literals or kind is str for kind in kinds)
-    return Option(takes_list=not is_single, choices=choices if is_word else [], takes_others=str in kinds)
+    return {"takes_list": not is_single, "choices": choices if is_word else [], "takes_others": str in kinds}

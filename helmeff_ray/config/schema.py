@@ -92,6 +92,8 @@ class Model(EndpointKeys):
     engine: dict[str, Any] = {}
     # A server's name, or a command. False keeps a variant in the process.
     serve: Annotated[Any, AfterValidator(_server)] = None
+    # The Python of another environment, for serve=vllm or serve=sglang.
+    python: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None = None
     price: TokenPrice | None = None
     training: Training | None = None
     helm_name: str | None = None

@@ -59,7 +59,7 @@ def key_advice(access: Access) -> str:
 class ServiceJob(Job):
     """A resume keeps a target's record only if it has trials, `stages` or `scores`."""
 
-    # Otherwise its server listens on loopback, for clients on its own node.
+    # Its server listens on loopback. With this set, a driver on another node reaches it through a gateway.
     reachable_from_driver = False
 
     def __init__(
@@ -138,15 +138,17 @@ class ServiceJob(Job):
             self.record.state, began = "loading", time.monotonic()
             target, key = self._secrets.revealed_in(self.target), secrets.token_hex(_KEY_BYTES)
             assert target.served is not None
-            widely = self.reachable_from_driver and not placement.is_on_drivers_node
-            target = replace(target, served=replace(target.served, key=key, listens_to_cluster=widely))
+            needs_gateway = self.reachable_from_driver and not placement.is_on_drivers_node
+            target = replace(target, served=replace(target.served, key=key, has_gateway=needs_gateway))
             self._secrets.add(key)
             path = log_path(self._writer.run_dir, target.name)
             watch = ServerWatch(placement.ranks, path, self._secrets)
             try:
                 ranks = await WorkerGroup(placement.ranks).load(target, self._text, self._cluster.load_timeout_s)
                 ready = await self._await_health(watch)
-                first = replace(ranks[0], engine=replace(ranks[0].engine, caveat=ready.caveat))
+                engine = ranks[0].engine
+                engine = replace(engine, settings=engine.settings | ready.settings, caveat=ready.caveat)
+                first = replace(ranks[0], engine=engine)
                 self._recorder.loaded([first, *ranks[1:]], placement, time.monotonic() - began)
                 self.record.warn(*ready.warnings)
                 self._note_limits(ready.limits)

@@ -1,13 +1,19 @@
 """A target whose server the sweep starts itself, and measures over HTTP."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from helmeff_ray.config.schema import Config, Model
 from helmeff_ray.errors import InputError
 from helmeff_ray.registry import dialects, engines, servers
 from helmeff_ray.specs import ServerSpec
 from helmeff_ray.sweep.endpoint import Endpoint, endpoint_of
+
+if TYPE_CHECKING:
+    from helmeff_ray.sweep.target import Target
 
 OWN_COMMAND = "command"
 _DEFAULT_SERVER, _DEFAULT_DIALECT = "vllm", "openai-completions"
@@ -23,9 +29,11 @@ class Served:
     # Its URL is known once it runs.
     endpoint: Endpoint
     model_name: str
+    # None for the Python that runs the sweep.
+    python: str | None = None
     # These two are set for each start.
     key: str = field(default="", repr=False)
-    listens_to_cluster: bool = False
+    has_gateway: bool = False
 
     @property
     def spec(self) -> ServerSpec:
@@ -38,6 +46,9 @@ def as_served(name: str, model: Model, config: Config) -> tuple[Model, Served | 
     serve = model.serve
     if serve is None and config.needs_servers and not own_dialects:
         serve = _DEFAULT_SERVER
+    if model.python and not (isinstance(serve, str) and servers()[serve].packages):
+        presets = " or ".join(f"serve={preset}" for preset, spec in servers().items() if spec.packages)
+        raise InputError(f"model.{name}.python is the Python of its server, and goes only with {presets}.")
     if not serve:
         if config.needs_servers and not own_dialects:
             raise InputError(f"This sweep measures over HTTP, so model.{name} needs `serve` or a `url`.")
@@ -52,6 +63,8 @@ def as_served(name: str, model: Model, config: Config) -> tuple[Model, Served | 
             f"and choose with model.{name}.serve. For several servers, make each a variant."
         )
     command = serve if isinstance(serve, tuple) else ()
+    if command and len(model.dtype) > 1:
+        raise InputError(f"model.{name}.dtype does not reach its own command. Make a variant for each command.")
     server = OWN_COMMAND if command else str(serve)
     dialect = own_dialects[0] if own_dialects else _DEFAULT_DIALECT
     endpoint = endpoint_of(model.model_copy(update={"url": _NOT_STARTED}), dialects()[dialect])
@@ -61,4 +74,15 @@ def as_served(name: str, model: Model, config: Config) -> tuple[Model, Served | 
     if model.id and model.id.lower().endswith(".gguf"):
         changes["id"] = str(Path(model.id).expanduser().absolute())  # Workers start elsewhere.
     model_name = str(changes.get("id") or model.id or name) if command else name
-    return model.model_copy(update=changes), Served(server, command, dialect, endpoint, model_name)
+    served = Served(server, command, dialect, endpoint, model_name, model.python and _program(model.python))
+    return model.model_copy(update=changes), served
+
+
+def _program(path: str) -> str:
+    """A bare name is looked up on the node. Links are kept, since a virtual environment's Python is one."""
+    return os.path.abspath(os.path.expanduser(path)) if os.sep in path else path
+
+
+def backends_of_this_python(targets: Iterable["Target"]) -> list[str]:
+    """The backends that must be installed where the sweep runs."""
+    return list(dict.fromkeys(target.backend for target in targets if not (target.served and target.served.python)))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from helmeff_ray.assets.cache import remembered
+from helmeff_ray.backends.servers.python import Python
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.runner.child import Child, ChildDied
 from helmeff_ray.runner.devices import ENGINES_ON_LOOPBACK
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _IMPORT_TIMEOUT_S = 300
 _ENGINE_PACKAGES = ("vllm", "megatron-core", "transformers")
+_QUIET = ENGINES_ON_LOOPBACK | {"VLLM_NO_USAGE_STATS": "1"}
+_ASK_ANOTHER_PYTHON = "import json, runpy, sys; print(json.dumps(runpy.run_path(sys.argv[1])[sys.argv[2]]('')))"
 
 
 class _Asker:
@@ -36,7 +39,8 @@ def check_engine_options(targets: Sequence[Target]) -> None:
         spec = target.spec
         if not (isinstance(spec, EngineSpec) and spec.options_path and target.options_for_engine):
             continue
-        if spec.extra and importlib.util.find_spec(spec.extra) is None:
+        own_python = target.served and target.served.python
+        if spec.extra and not own_python and importlib.util.find_spec(spec.extra) is None:
             notes.append((target.name, f"its engine options are not checked, as {spec.name} is not installed here"))
             continue
         # The options of transformers include the fields of the model's config.
@@ -45,8 +49,8 @@ def check_engine_options(targets: Sequence[Target]) -> None:
             notes.append((target.name, "its engine options are not checked, as its config.json could not be read"))
             continue
         try:
-            known = _known_options(spec.options_path, str(model_type))
-        except (ChildDied, TimeoutError) as error:
+            known = _options_in(target) if own_python else _known_options(spec.options_path, str(model_type))
+        except (ChildDied, TimeoutError, InputError) as error:
             notes.append((target.name, f"its engine options are not checked, as {spec.name} fails here ({error})"))
             continue
         for name, value in target.options_for_engine.items():
@@ -62,7 +66,7 @@ def check_engine_options(targets: Sequence[Target]) -> None:
 def _known_options(path: str, model_type: str) -> dict[str, Option]:
     def ask() -> Any:
         log.info("Asking the engine for its options. This takes some seconds, once.")
-        child = Child(_Asker, ENGINES_ON_LOOPBACK | {"VLLM_NO_USAGE_STATS": "1"})
+        child = Child(_Asker, _QUIET)
         try:
             return child.call("options", path, model_type).result(_IMPORT_TIMEOUT_S)
         finally:
@@ -70,6 +74,16 @@ def _known_options(path: str, model_type: str) -> dict[str, Option]:
 
     versions = [found.version for name in _ENGINE_PACKAGES for found in importlib.metadata.distributions(name=name)]
     return remembered("engine-options", [path, model_type, versions, list(Option.__annotations__)], ask)
+
+
+def _options_in(target: Target) -> dict[str, Option]:
+    """Those of the server that the target's own Python has."""
+    assert target.served is not None and target.engine_spec.options_path is not None
+    python, path = Python(target.served.python), target.engine_spec.options_path
+    module, _, function = path.partition(":")
+    arguments = (str(importlib.import_module(module).__file__), function)
+    key = [path, python.path, python.checked_versions(target), list(Option.__annotations__)]
+    return remembered("engine-options", key, lambda: python.run(_ASK_ANOTHER_PYTHON, *arguments, variables=_QUIET))
 
 
 def _problem(target: Target, name: str, value: Any, known: dict[str, Option]) -> str | None:

@@ -28,7 +28,6 @@ def test_its_options_do_not_follow_the_grid_and_a_second_load_leaves_nothing_new
     assert options({"prompt_tokens": [4, 100], "output_tokens": 20, "batch_size": [1, 64], "completions": 4}) == small
     assert sorted(cache_home.rglob("*")) == files
     assert small["max_num_seqs"] == 256
-    assert small["compilation_config"] == {"max_prefill_cudagraph_capture_tokens": 2048}
     assert options({"prompt_tokens": 4, "output_tokens": 1, "batch_size": 300})["max_num_seqs"] == 512
 
 
@@ -39,8 +38,12 @@ def test_the_users_own_choices_win():
     assert options(compilation_config=own_sizes)["compilation_config"] == own_sizes
     assert options(compilation_config={"mode": 0})["compilation_config"].keys() == {
         "mode",
-        "max_prefill_cudagraph_capture_tokens",
+        "prefill_cudagraph_capture_token_sizes",
     }
+    assert options(max_num_batched_tokens=1000)["compilation_config"]["prefill_cudagraph_capture_token_sizes"][-2:] == [
+        992,
+        1000,
+    ]
 
 
 FULL, WINDOW, STATE = Group(16, most_blocks=512), Group(16, 72, window_tokens=127), Group(8192, most_blocks=1)

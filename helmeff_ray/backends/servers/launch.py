@@ -1,9 +1,9 @@
 """What a server's spec is told, and what it answers."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from helmeff_ray.backends.protocol import Engine, Seat
 from helmeff_ray.sweep.target import Target
@@ -22,6 +22,23 @@ class Site:
     node_rank: int
     # What requests call its model.
     model_name: str
+    # For a spec with `packages`: the Python that has them, and their versions there.
+    python: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+class Report(NamedTuple):
+    """What a healthy server says that it took."""
+
+    # These replace the `Engine.settings` that were expected.
+    settings: dict[str, Any]
+    # The fields of `ServerLimits`.
+    limits: dict[str, int]
+    warnings: list[str]
+
+
+def _nothing_to_report(origin: str, key: str) -> Report:
+    return Report({}, {}, [])
 
 
 @dataclass(frozen=True)
@@ -31,17 +48,17 @@ class Launch:
     # Those that must hold its key, beside KEY_VARIABLE. A command line would show it to every user of the node.
     key_variables: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)
-    # The fields of `ServerLimits` that its flags set.
-    limits: dict[str, int] = field(default_factory=dict)
+    # Called with its origin and key.
+    report: Callable[[str, str], Report] = _nothing_to_report
 
 
-def as_flags(options: Mapping[str, Any], negates: bool = True) -> list[str]:
-    """max_num_seqs=8 becomes --max-num-seqs 8. False becomes --no-NAME, or nothing without `negates`."""
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """max_num_seqs=8 becomes --max-num-seqs 8. False becomes --no-NAME."""
     words = []
     for name, value in options.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
-            words += [f"--{flag}"] if value else [f"--no-{flag}"] * negates
+            words.append(f"--{flag}" if value else f"--no-{flag}")
         elif isinstance(value, dict):
             words += [f"--{flag}", json.dumps(value)]
         elif value is not None:

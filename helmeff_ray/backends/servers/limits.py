@@ -33,11 +33,11 @@ class _NoRedirect(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def get(url: str, key: str | None) -> Page:
+def get(url: str, key: str | None, timeout_s: float = _TIMEOUT_S) -> Page:
     request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"} if key else {})
     try:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirect)
-        with opener.open(request, timeout=_TIMEOUT_S) as reply:
+        with opener.open(request, timeout=timeout_s) as reply:
             return Page(reply.status, reply.read(_MOST_BYTES).decode(errors="replace"))
     except urllib.error.HTTPError as error:
         return Page(error.code)
@@ -65,12 +65,18 @@ def _of_vllm(origin: str, key: str | None) -> dict[str, Any]:
 
 
 def _of_sglang(origin: str, key: str | None) -> dict[str, Any]:
-    info = get(f"{origin}/get_server_info", key).json
+    # Earlier releases of SGLang have only the second route.
+    info = get(f"{origin}/server_info", key).json or get(f"{origin}/get_server_info", key).json
     if not dig(info, "max_total_num_tokens"):
         return {}
+    schedulers = info.get("internal_states") or [{}]
+    if len(schedulers) != 1:  # With data parallelism, each scheduler has limits of its own.
+        return {}
+    # max_running_requests is only what was asked for, and is null by default.
+    effective = dig(schedulers[0], "effective_max_running_requests_per_dp")
     return {
         "kv_cache_tokens": info["max_total_num_tokens"],
-        "max_sequences": info.get("max_running_requests"),
+        "max_sequences": effective or info.get("max_running_requests"),
         "step_tokens": info.get("chunked_prefill_size"),
     }
 

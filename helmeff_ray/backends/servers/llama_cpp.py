@@ -8,14 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.specs import EngineSpec, ServerSpec
+from helmeff_ray.specs import EngineSpec, ServerSpec, refusing
 
 if TYPE_CHECKING:
     from helmeff_ray.backends.servers.launch import Launch, Site
     from helmeff_ray.sweep.target import Target
 
 _PROGRAM = "llama-server"
-_VERSION_TIMEOUT_S = 60
+_ANSWER_TIMEOUT_S = 60
+# The values of --split-mode that each layout allows. The first is the default.
+_TENSOR_SPLITS, _PIPELINE_SPLITS = ("tensor", "row"), ("layer",)
+_SET_ELSEWHERE = dict.fromkeys(("hf_repo", "model_url", "docker_repo"), "id") | {"rpc": "tp and pp"}
+# A line of --list-devices. A library for the CPU is listed too, with no memory.
+_GPU = re.compile(r"^\s+\S+: .*\([1-9]\d* MiB, \d+ MiB free\)", re.MULTILINE)
 
 
 def _launch(site: "Site") -> "Launch":
@@ -25,6 +30,8 @@ def _launch(site: "Site") -> "Launch":
     if shutil.which(_PROGRAM) is None:
         raise InputError(f"{_PROGRAM} is not on the PATH")
     target, model = site.target, str(site.target.id)
+    if target.ranks > 1 or site.seat.device != "cpu":
+        _require_gpus(target.ranks)
     options = {
         "model" if _is_file(model) else "hf_repo": model,
         "alias": site.model_name,
@@ -32,14 +39,43 @@ def _launch(site: "Site") -> "Launch":
         "port": site.port,
         "threads": site.seat.threads,
         "webui": False,
-    }
-    said = subprocess.run([_PROGRAM, "--version"], capture_output=True, text=True, timeout=_VERSION_TIMEOUT_S)
-    version = re.search(r"version: (.+)", said.stdout + said.stderr)
+        "split_mode": next(iter(_split_modes(target)), None),
+    } | target.options_for_engine
+    version = re.search(r"version: (.+)", _answer_to("--version"))
+    # Splitting by layer is llama.cpp's default, which earlier releases gave to every layout.
+    settings = {"split_mode": options["split_mode"]} if target.tp > 1 else {}
     return Launch(
-        [_PROGRAM, *as_flags(options | target.options_for_engine)],
-        Engine("gguf", {"llama.cpp": version[1] if version else "unknown"}),
+        [_PROGRAM, *as_flags(options)],
+        Engine("gguf", {"llama.cpp": version[1] if version else "unknown"}, settings),
         key_variables=("LLAMA_API_KEY",),
     )
+
+
+def _answer_to(flag: str) -> str:
+    said = subprocess.run([_PROGRAM, flag], capture_output=True, text=True, timeout=_ANSWER_TIMEOUT_S)
+    return said.stdout + said.stderr
+
+
+def _require_gpus(count: int) -> None:
+    """llama.cpp would silently run on what it finds, and the rows would name GPUs that did no work."""
+    if (found := len(_GPU.findall(_answer_to("--list-devices")))) < count:
+        raise InputError(
+            f"its layout has {count} GPU{'s' * (count > 1)}, and `{_PROGRAM} --list-devices` shows {found}. "
+            "Install a build with GPU support, or use cluster.device=cpu without tp and pp"
+        )
+
+
+def _split_modes(target: "Target") -> tuple[str, ...]:
+    return _TENSOR_SPLITS if target.tp > 1 else _PIPELINE_SPLITS if target.pp > 1 else ()
+
+
+def _option_problems(target: "Target") -> Iterator[str]:
+    yield from refusing(_SET_ELSEWHERE)(target)
+    if target.tp > 1 and target.pp > 1:
+        yield "llama.cpp splits a model by tensor or by layer, and not both; set either tp or pp"
+    modes = _split_modes(target)
+    if modes and (mode := target.engine.get("split_mode", modes[0])) not in modes:
+        yield f"engine.split_mode={mode} contradicts tp={target.tp} and pp={target.pp}, which need {' or '.join(modes)}"
 
 
 def _is_file(model: str) -> bool:
@@ -56,6 +92,11 @@ def _model_problems(target: "Target") -> Iterator[str]:
 
 
 _ENGINE = EngineSpec(
-    "llama_cpp", class_path="", holds_last_token=True, context_option="ctx_size", model_problems=_model_problems
+    "llama_cpp",
+    class_path="",
+    holds_last_token=True,
+    context_option="ctx_size",
+    option_problems=_option_problems,
+    model_problems=_model_problems,
 )
 SPEC = ServerSpec("llama_cpp", _ENGINE, _launch)

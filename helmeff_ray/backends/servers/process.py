@@ -7,8 +7,11 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import psutil
+
+from helmeff_ray.masking import masked
 
 # A watcher in the server's process group waits for our end of a pipe to close, and then ends the whole group. It is
 # no child of ours, so whatever kills our children leaves it to do that.
@@ -16,7 +19,7 @@ _WATCHED = """exec 3<&0
 ( (trap '' TERM; cat <&3; kill -TERM 0; sleep 2; kill -KILL 0) >/dev/null 2>&1 & )
 exec "$@" 3<&- </dev/null"""
 _GRACE_S, _DEATH_S = 10, 20
-_MOST_LOG_BYTES_A_CALL = 2**22
+_LOG_CHUNK_BYTES = 2**22
 
 
 class ServerProcess:
@@ -36,13 +39,16 @@ class ServerProcess:
         return self._process.poll()
 
     def new_output(self) -> str:
-        """In whole lines while it runs, so that no key is cut in two."""
-        has_ended = self.exit_code is not None
-        data = os.pread(self._log.fileno(), _MOST_LOG_BYTES_A_CALL, self._log_read)
-        if not has_ended and len(data) < _MOST_LOG_BYTES_A_CALL:
+        """Masked, since the driver does not know this node's secrets, and in whole lines, so that none is cut."""
+        has_ended, data = self.exit_code is not None, b""
+        while chunk := os.pread(self._log.fileno(), _LOG_CHUNK_BYTES, self._log_read + len(data)):
+            data += chunk
+            if b"\n" in chunk and not has_ended:
+                break
+        if not has_ended:
             data = data[: data.rfind(b"\n") + 1]
         self._log_read += len(data)
-        return data.decode(errors="replace")
+        return masked(data.decode(errors="replace"))
 
     def _family(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -53,12 +59,12 @@ class ServerProcess:
 
     def addresses(self, port: int) -> set[str]:
         """Those on which it listens at this port."""
-        found = set()
-        for process in self._family():
+        sockets: list[Any] = []
+        # On Linux, ask the whole machine: a container's published port belongs to a daemon, and not to our child.
+        for owner in [psutil] if psutil.LINUX else self._family():
             with contextlib.suppress(psutil.Error):
-                listening = [one for one in process.net_connections("tcp") if one.status == psutil.CONN_LISTEN]
-                found |= {one.laddr.ip for one in listening if one.laddr.port == port}
-        return found
+                sockets += owner.net_connections("tcp")
+        return {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN and one.laddr.port == port}
 
     def stop(self) -> None:
         """Returns once its processes have gone, and their GPU memory with them."""

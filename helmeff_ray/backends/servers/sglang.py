@@ -1,18 +1,21 @@
-"""SGLang's server. Run as a module, this file starts it with its key, which it takes only as a flag."""
+"""SGLang's server, with its own default limits. The flags are those of SGLang 1.0."""
 
-import importlib.metadata
-import importlib.util
-import os
-import runpy
-import sys
 from typing import TYPE_CHECKING, Any
 
-from helmeff_ray.errors import InputError
-from helmeff_ray.specs import EngineSpec, ServerSpec
+from helmeff_ray.backends.resuming import as_first_recorded, expert_routing
+from helmeff_ray.specs import EngineSpec, ServerSpec, refusing
+from helmeff_ray.sweep.parallelism import of_sglang
 
 if TYPE_CHECKING:
     from helmeff_ray.backends.servers.launch import Launch, Site
     from helmeff_ray.sweep.target import Target
+
+_GRAPHS_OFF = {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
+_SET_ELSEWHERE = {
+    "model_path": "id",
+    "tokenizer_path": "tokenizer",
+    "disable_cuda_graph": "engine.cuda_graphs",
+} | dict.fromkeys(("tp", "tp_size", "pp_size", "nnodes", "node_rank", "dist_init_addr"), "tp and pp")
 
 
 def _launch(site: "Site") -> "Launch":
@@ -21,8 +24,6 @@ def _launch(site: "Site") -> "Launch":
     from helmeff_ray.backends.servers.launch import Launch, as_flags
     from helmeff_ray.backends.servers.tokenizer import tokenizer_folder
 
-    if importlib.util.find_spec("sglang") is None:
-        raise InputError("SGLang is not installed in this environment. For one in another, give `serve` its command")
     target, seat = site.target, site.seat
     options = {
         "model_path": str(model_folder(target)),
@@ -35,36 +36,42 @@ def _launch(site: "Site") -> "Launch":
         "host": site.host,
         "port": site.port,
         "enable_cache_report": True,
-        "disable_cuda_graph": target.engine.get("cuda_graphs") is False,
     }
+    if target.engine.get("cuda_graphs") is False:
+        options |= _GRAPHS_OFF
     if seat.nodes > 1:
         master = f"{seat.master_host}:{seat.master_port}"
         options |= {"nnodes": seat.nodes, "node_rank": site.node_rank, "dist_init_addr": master}
-    versions = {found.name: found.version for found in importlib.metadata.distributions(name="sglang")}
+    settings = target.expected_settings | {"revision": revision_of(target)}
+    settings["cuda_graphs"] = settings["cuda_graphs"] and seat.device != "cpu"
     return Launch(
-        [sys.executable, "-m", __name__, *as_flags(options | target.options_for_engine, negates=False)],
-        Engine(target.dtype, versions, target.expected_settings | {"revision": revision_of(target)}),
+        [site.python, "-m", "helmeff_sglang", *as_flags(options | target.options_for_engine)],
+        Engine(target.dtype, site.versions, as_first_recorded(target, settings)),
+        variables={"SGLANG_SIMULATE_UNIFORM_EXPERTS": "1"} if expert_routing(target) else {},
     )
 
 
 def _expected_settings(target: "Target") -> dict[str, Any]:
     options = target.engine
-    return {"kv_cache_dtype": options.get("kv_cache_dtype", "auto"), "quantization": options.get("quantization")}
+    decodes_eagerly = options.get("disable_decode_cuda_graph") or options.get("cuda_graph_backend_decode") == "disabled"
+    return {
+        "cuda_graphs": options.get("cuda_graphs", True) and not decodes_eagerly,
+        "kv_cache_dtype": options.get("kv_cache_dtype", "auto"),
+        "quantization": options.get("quantization"),
+        "expert_routing": expert_routing(target),
+    }
 
 
 _ENGINE = EngineSpec(
     "sglang",
     class_path="",
     loads_models=True,
+    parallelism=of_sglang,
     holds_last_token=True,
     context_option="context_length",
+    option_problems=refusing(_SET_ELSEWHERE),
     speculates=lambda target: bool(target.engine.get("speculative_algorithm")),
     expected_settings=_expected_settings,
 )
-SPEC = ServerSpec("sglang", _ENGINE, _launch, spans_nodes=True)
-
-if __name__ == "__main__":
-    from helmeff_ray.backends.servers.launch import KEY_VARIABLE
-
-    sys.argv += ["--api-key", os.environ[KEY_VARIABLE]]
-    runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
+# It pins its torch, so its own version says which that is.
+SPEC = ServerSpec("sglang", _ENGINE, _launch, spans_nodes=True, packages=("sglang",))

@@ -1,54 +1,73 @@
-"""`vllm serve`, with the options that the in-process engine has."""
+"""`vllm serve`, with its own default limits, as a deployment would start it."""
 
-import importlib.metadata
-import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from helmeff_ray.backends.vllm import SPEC as ENGINE
+from helmeff_ray.backends.vllm import unrecorded_kernels
 from helmeff_ray.specs import ServerSpec, no_problems
 
 if TYPE_CHECKING:
-    from helmeff_ray.backends.servers.launch import Launch, Site
+    from helmeff_ray.backends.servers.launch import Launch, Report, Site
 
 _OPTIONS = "helmeff_ray.backends.engine_options:of_vllm_server"
+_MIDDLEWARE = "helmeff_vllm.Middleware"
+# The answer waits for `nvcc --version`, which may lie on a slow file system.
+_REPORT_TIMEOUT_S = 90
+_LIMITS = {"step_tokens": "max_num_batched_tokens", "max_sequences": "max_num_seqs"}
 
 
 def _launch(site: "Site") -> "Launch":
     from helmeff_ray.backends.model_files import revision_of
     from helmeff_ray.backends.protocol import Engine
-    from helmeff_ray.backends.servers.launch import Launch, as_flags
+    from helmeff_ray.backends.servers.launch import Launch, Report, as_flags
     from helmeff_ray.backends.servers.tokenizer import tokenizer_folder
-    from helmeff_ray.backends.vllm.options import engine_options
+    from helmeff_ray.backends.vllm.options import engine_variables, model_options, with_fixed_limits
 
     target, seat = site.target, site.seat
-    options = engine_options(replace(target, begun_with={}), seat)
+    # Earlier releases gave a server the in-process engine's limits, and their runs go on with those.
+    has_fixed_limits = target.begun_with.get("sized_for") == "deployment"
+    options = model_options(target, seat) | {"tokenizer": str(tokenizer_folder(target))}
+    options |= with_fixed_limits(target) if has_fixed_limits else target.options_for_engine
     model = options.pop("model")
-    options |= {
-        "skip_tokenizer_init": False,
-        "tokenizer": str(tokenizer_folder(target)),
-        # On, as in a deployment. No two prompts open alike unless a stage asks for it.
-        "enable_prefix_caching": target.engine.get("enable_prefix_caching", True),
-        "distributed_executor_backend": "mp" if target.ranks > 1 else "uni",
-    }
     if seat.nodes > 1:
         master = {"master_addr": seat.master_host, "master_port": seat.master_port}
         options |= {"nnodes": seat.nodes, "node_rank": site.node_rank, **master}
-    serving = {"host": site.host, "port": site.port, "served_model_name": site.model_name}
+    serving = {"host": site.host, "port": site.port, "served_model_name": site.model_name, "middleware": _MIDDLEWARE}
     front = ["--headless"] if site.node_rank else [*as_flags(serving), "--enable-prompt-tokens-details"]
-    settings = target.expected_settings | {name: options[name] for name in ("max_num_batched_tokens", "max_num_seqs")}
-    settings |= {"sized_for": "deployment", "revision": revision_of(target)}
-    settings["cuda_graphs"] = settings["cuda_graphs"] and seat.device != "cpu"
-    versions = {name: importlib.metadata.version(name) for name in ("torch", "vllm", "transformers")}
+    if has_fixed_limits:
+        settings = target.begun_with
+    else:
+        settings = target.expected_settings | {"sized_for": "server_defaults"}
+        settings["cuda_graphs"] = settings["cuda_graphs"] and seat.device != "cpu"
+
+    def report(origin: str, key: str) -> Report:
+        found = _report(origin, key)
+        if options.get("data_parallel_size", 1) != 1:  # These are the limits of one scheduler among several.
+            found = found._replace(limits={})
+        if has_fixed_limits:
+            return Report({}, found.limits, [*filter(None, [unrecorded_kernels(target, found.settings)])])
+        return found
+
     return Launch(
-        [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *front, *as_flags(options)],
-        Engine(target.dtype, versions, settings),
+        [site.python, "-m", "vllm.entrypoints.cli.main", "serve", model, *front, *as_flags(options)],
+        Engine(target.dtype, site.versions, settings | {"revision": revision_of(target)}),
         key_variables=("VLLM_API_KEY",),
-        variables={"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"},
-        limits={"step_tokens": options["max_num_batched_tokens"], "max_sequences": options["max_num_seqs"]},
+        variables=engine_variables(target) | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"},
+        report=report,
     )
 
 
-SPEC = ServerSpec(
-    "vllm", replace(ENGINE, option_problems=no_problems, options_path=_OPTIONS), _launch, spans_nodes=True
-)
+def _report(origin: str, key: str) -> "Report":
+    from helmeff_ray.backends.servers.hooks.helmeff_vllm import SETTINGS_ROUTE
+    from helmeff_ray.backends.servers.launch import Report
+    from helmeff_ray.backends.servers.limits import get
+
+    settings: dict[str, Any] | None = get(origin + SETTINGS_ROUTE, key, _REPORT_TIMEOUT_S).json
+    if not settings or not settings.keys() >= {*_LIMITS.values()}:
+        return Report({}, {}, ["this vLLM did not report its limits and kernels, so they are not recorded"])
+    return Report(settings, {name: settings[option] for name, option in _LIMITS.items()}, [])
+
+
+_ENGINE = replace(ENGINE, option_problems=no_problems, options_path=_OPTIONS)
+SPEC = ServerSpec("vllm", _ENGINE, _launch, spans_nodes=True, packages=("vllm", "torch", "transformers"))

@@ -4,14 +4,20 @@ import pkgutil
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from helmeff_ray.backends.resuming import expert_routing, predates
+from helmeff_ray.backends.vllm.quantization import quantization_settings
 from helmeff_ray.specs import EngineSpec
-from helmeff_ray.sweep.quantization import quantization_of
+from helmeff_ray.sweep.parallelism import of_vllm
 
 if TYPE_CHECKING:
     from helmeff_ray.sweep.cells import Cell
     from helmeff_ray.sweep.target import Target
 
 _GRAPHS_OFF = ("NONE", "none", 0)
+_KERNEL_ADVICE = {
+    "flashinfer": "FlashInfer needs nvcc under CUDA_HOME and ninja on the PATH, or `vllm download-kernels`",
+    "deep_gemm": "DeepGEMM needs nvcc 12.9 or later under CUDA_HOME",
+}
 
 
 def _option_problems(target: "Target") -> Iterator[str]:
@@ -35,12 +41,19 @@ def _expected_settings(target: "Target") -> dict[str, Any]:
     options = target.engine
     compilation = options.get("compilation_config")
     mode_is_off = isinstance(compilation, dict) and compilation.get("cudagraph_mode") in _GRAPHS_OFF
-    own_quantization = (quantization_of(target.model_config) or {}).get("quant_method")
     return {
         "cuda_graphs": options.get("cuda_graphs", True) and not options.get("enforce_eager") and not mode_is_off,
-        "kv_cache_dtype": options.get("kv_cache_dtype", "auto"),
-        "quantization": options.get("quantization", own_quantization),
-    }
+        "expert_routing": expert_routing(target),
+    } | quantization_settings(target.model_config, options)
+
+
+def unrecorded_kernels(target: "Target", settings: dict[str, Any]) -> str | None:
+    """The caveat of a resumed target whose first rows may have run on other kernels."""
+    if names := [name for name in _KERNEL_ADVICE if predates(target, name) and settings.get(name) == "on"]:
+        return (
+            f"it was resumed with {' and '.join(names)} on, and its first rows did not record which kernels they used"
+        )
+    return None
 
 
 SPEC = EngineSpec(
@@ -50,6 +63,7 @@ SPEC = EngineSpec(
     extra="vllm",
     loads_models=True,
     starts_own_ranks=True,
+    parallelism=of_vllm,
     holds_last_token=True,
     # A step that failed leaves its scheduler undefined.
     survives_out_of_memory=False,
@@ -61,10 +75,11 @@ SPEC = EngineSpec(
     expected_settings=_expected_settings,
     stack_settings=(
         "cuda_graphs", "kv_cache_dtype", "quantization", "platform", "max_num_batched_tokens", "sized_for",
-        "graphed_prefill_tokens",
+        "graphed_prefill_tokens", "prefill_graphs", *_KERNEL_ADVICE,
     ),
     earlier_settings={"sized_for": "grid", "graphed_prefill_tokens": None},
-    fast_path_settings=("cuda_graph_mode", "graphed_prefill_tokens"),
+    fast_path_settings=("cuda_graph_mode", "graphed_prefill_tokens", *_KERNEL_ADVICE),
+    fast_path_advice=_KERNEL_ADVICE,
 )  # fmt: skip
 
 

@@ -3,22 +3,23 @@
 import itertools
 import os
 import time
-from typing import Any
 
 import torch
 
 from helmeff_ray.backends.model_files import revision_of
 from helmeff_ray.backends.protocol import Engine, Generation, Seat
-from helmeff_ray.backends.vllm import SPEC
+from helmeff_ray.backends.resuming import as_first_recorded
+from helmeff_ray.backends.servers.hooks.helmeff_vllm import settings_of
+from helmeff_ray.backends.vllm import SPEC, unrecorded_kernels
 from helmeff_ray.backends.vllm.kv_cache import KvCache
-from helmeff_ray.backends.vllm.options import engine_options, is_sized_for_grid
+from helmeff_ray.backends.vllm.options import engine_options, engine_variables, is_sized_for_grid
 from helmeff_ray.errors import InputError
 from helmeff_ray.sweep.target import Target
 
 
 class VllmBackend:
     def __init__(self, target: Target, seat: Seat) -> None:
-        os.environ["VLLM_NO_USAGE_STATS"] = "1"
+        os.environ.update(engine_variables(target))
         # With the scheduler in another process, a batch's first request could start before its last is queued.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -41,28 +42,12 @@ class VllmBackend:
 
         config = self.llm.llm_engine.vllm_config
         compilation = config.compilation_config
-        graph_mode = str(compilation.cudagraph_mode)
-        has_graphs = graph_mode != "NONE" and not current_platform.is_cpu()
-        # In this mode vLLM keeps the sizes of prefill graphs that it never records.
-        graphs_prefill = has_graphs and graph_mode != "FULL_DECODE_ONLY"
-        graphed_prefill_tokens = compilation.max_prefill_cudagraph_capture_tokens if graphs_prefill else 0
-        settings: dict[str, Any] = {
-            "platform": type(current_platform).__name__,
-            "executor": config.parallel_config.distributed_executor_backend,
-            "cuda_graphs": has_graphs,
-            "cuda_graph_mode": graph_mode,
-            "prefix_caching": config.cache_config.enable_prefix_caching,
-            "chunked_prefill": config.scheduler_config.enable_chunked_prefill,
-            "async_scheduling": config.scheduler_config.async_scheduling,
-            "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
-            "kv_cache_dtype": config.cache_config.cache_dtype,
-            "quantization": config.model_config.quantization,
-            "revision": revision_of(self._target),
-        }
+        found = settings_of(config)
+        settings = found | {"sized_for": "deployment", "revision": revision_of(self._target)}
         if is_sized_for_grid(self._target):
             settings |= SPEC.earlier_settings
-        else:
-            settings |= {"sized_for": "deployment", "graphed_prefill_tokens": graphed_prefill_tokens}
+        # The tests' CPU platform declares itself through this attribute.
+        caveat = type(current_platform).__dict__.get("timing_caveat")
         return Engine(
             dtype=str(config.model_config.dtype).removeprefix("torch."),
             versions={
@@ -70,15 +55,14 @@ class VllmBackend:
                 "vllm": vllm.__version__,
                 "transformers": transformers.__version__,
             },
-            settings=settings,
-            # The tests' CPU platform declares itself through this attribute.
-            caveat=type(current_platform).__dict__.get("timing_caveat"),
+            settings=as_first_recorded(self._target, settings),
+            caveat=caveat or unrecorded_kernels(self._target, found),
             sizes={
                 "kv_cache_bytes": self._cache.size_bytes,
                 "max_model_len": self._cache.longest_sequence,
                 "max_num_seqs": self._cache.most_sequences,
-                "graphed_prefill_tokens": graphed_prefill_tokens,
-                "graphed_sequences": compilation.max_decode_cudagraph_capture_requests if has_graphs else 0,
+                "graphed_prefill_tokens": found["graphed_prefill_tokens"],
+                "graphed_sequences": compilation.max_decode_cudagraph_capture_requests if found["cuda_graphs"] else 0,
             },
         )
 
