@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 
 from helmeff_ray.backends.protocol import DoesNotFit, Seat
+from helmeff_ray.backends.servers.launch import Site
 from helmeff_ray.backends.vllm.kv_cache import Group, KvCache
 from helmeff_ray.backends.vllm.options import engine_options
 from helmeff_ray.backends.worker import Worker
+from helmeff_ray.store.set_up import SetUp
 from helmeff_ray.sweep.cells import Cell, Trial
 from tests.support.engines import LLAMA, Ranks, make_target
 
@@ -103,3 +105,23 @@ def test_the_real_engines_groups_are_read_for_a_model_with_windows():
 def test_on_a_gpu_short_prefills_have_graphs():
     with Ranks(make_target(backend="vllm", architecture=LLAMA | {"max_position_embeddings": 4096}), "cuda:0") as engine:
         assert engine.call(Worker.loaded).engine.settings["graphed_prefill_tokens"] == 2048
+
+
+@pytest.mark.usefixtures("cache_home")
+def test_a_served_run_of_the_last_release_resumes_and_is_not_pooled_with_a_new_one():
+    stored = {"cuda_graphs": True, "kv_cache_dtype": "auto", "quantization": None, "max_num_batched_tokens": 8192}
+    stored |= {"max_num_seqs": 256, "sized_for": "deployment", "revision": None}
+    target = make_target({"prompt_tokens": 4, "output_tokens": 1}, serve="vllm", architecture=LLAMA)
+
+    def launch(begun_with):
+        site = Site(replace(target, begun_with=begun_with), Seat("cuda:0"), "127.0.0.1", 8000, 0, "m")
+        return target.served.spec.launch(site)
+
+    def set_up(settings):
+        return SetUp(target.settings(), {"settings": settings})
+
+    resumed, new = launch(stored), launch({})
+    assert set_up(stored).differences(set_up(resumed.engine.settings)) == []
+    assert set_up(stored).stack() != set_up(new.engine.settings).stack()
+    ours = {"--max-num-seqs", "--max-num-batched-tokens", "--compilation-config"}
+    assert ours <= set(resumed.words) and ours.isdisjoint(new.words)
