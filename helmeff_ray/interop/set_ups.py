@@ -1,6 +1,7 @@
 """The rows of an imported table, apart by what they were measured on."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -71,7 +72,18 @@ def targets_of(table: RequestTable, rows: pa.Table, file_name: str) -> list[Impo
     """Each with its rows as `trials`."""
     for name in ("target", "model"):
         _refuse_unplaced_rows(table, name)
+    for name in {*_SET_UP} & {field.name for field in rows.schema if field.type == pa.string()}:
+        rows = rows.drop_columns(name).append_column(name, _spelled_alike(rows[name]))
     return [target for name, own_rows in _named_groups(rows, file_name) for target in _by_set_up(name, own_rows)]
+
+
+def _spelled_alike(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A set-up that is typed as "vLLM" in one row and as "vllm" in the next is one set-up. The first spelling wins."""
+    texts, first = pc.unique(cells).drop_null(), dict[str, str]()
+    spellings = [
+        first.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text) for text in texts.to_pylist()
+    ]
+    return pc.take(pa.array(spellings, pa.string()), pc.index_in(cells, texts))
 
 
 def refuse_first(table: RequestTable, rows: Mask, problem: str) -> None:

@@ -212,7 +212,7 @@ def _record_of(rows: pa.Table, name: str, is_timed: bool) -> StageRecord:
 def _tests_in(rows: pa.Table, record: StageRecord, name: str) -> list[pa.Table]:
     """Times that start again from 0, in a file that is otherwise in order, are another test's or another client's."""
     arrival_s, runtime_s = floats_of(rows, "arrival_s"), np.nan_to_num(floats_of(rows, "runtime_s"))
-    span_s = np.ptp(arrival_s)
+    span_s = float(np.ptp(arrival_s))
     starts = np.flatnonzero(-np.diff(arrival_s) > np.maximum(runtime_s.max(), arrival_s[:-1] / 2)) + 1
     if not 0 < len(starts) < len(rows) / 20 or arrival_s.min() > span_s:
         return [rows]

@@ -279,12 +279,13 @@ def test_genai_benchs_folder_in_milliseconds_with_a_warm_up(save, run):
     [
         ({"Num of Hardware": 1}, {"Num of Hardware": 4}, {"t/gpus1": 1, "t/gpus4": 4}),
         ({"GPU": "H100"}, {"GPU": "8x H100"}, {"t/H100": 1, "t/8x H100": 8}),
+        ({"GPU": "H100"}, {"GPU": "h100"}, {"t": 1}),
         ({"tp": 2, "dp": 1}, {"tp": 2, "dp": 2}, {"t/dp1": 2, "t/dp2": 4}),
         ({"tp": 1, "kv_cache_dtype": ""}, {"tp": 1, "kv_cache_dtype": "FP8"}, {"t/kv-auto": 1, "t/kv-fp8": 1}),
     ],
 )
 def test_rows_of_different_set_ups_are_different_targets(tmp_path, run, one, other, expected):
-    table = write_rows(tmp_path / "t.csv", requests(**one) + requests(**other))
+    table = write_rows(tmp_path / "t.csv", requests(**one) + requests(start_s=5, **other))
     assert {row["target"]: row["gpus"] for row in helmeff_ray.import_(table, out=run).to_pylist()} == expected
 
 

@@ -118,11 +118,10 @@ def _figures(totals: dict[str, Any], per_second: int, requests: list[Request]) -
             stated = {key: (stats.get(metric) or {}).get(key) for key in ("mean", "p50", "p95", "p99")}
             figures |= {f"{wait}_{key}_s": float(value) / per_second for key, value in stated.items() if value}
     # Its own token throughput divides the tokens after the warm-up by the whole duration.
-    outputs = [request.output_tokens or 0 for request in requests if not request.error] or [
-        figures.get("output_tokens")
-    ]
-    if figures["requests_per_s"] and all(outputs):
-        figures["output_tokens_per_s"] = float(figures["requests_per_s"]) * np.mean(outputs)
+    outputs = [request.output_tokens or 0 for request in requests if not request.error]
+    output_tokens = np.mean(outputs) if outputs else figures.get("output_tokens")
+    if figures["requests_per_s"] and output_tokens:
+        figures["output_tokens_per_s"] = float(figures["requests_per_s"]) * float(output_tokens)
     return figures
 
 
