@@ -3,15 +3,29 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import ray
 from ray._private import ray_constants, state
 from ray._private.authentication_test_utils import reset_auth_token_state
+from ray._private.ray_logging import global_worker_stdstream_dispatcher
+
+from helmeff_ray.masking import masked
 
 
 def keep_the_callers_environment() -> None:
     """Under `uv run`, Ray would upload the working folder and build another environment."""
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+
+
+def mask_forwarded_logs() -> None:
+    """Call it before `ray.init`: handlers run in the order in which they were added, and Ray's prints the lines."""
+
+    def mask(batch: dict[str, Any]) -> None:
+        batch["lines"] = [masked(line) for line in batch.get("lines", [])]
+
+    global_worker_stdstream_dispatcher.remove_handler("helmeff_mask")
+    global_worker_stdstream_dispatcher.add_handler("helmeff_mask", mask)
 
 
 @contextlib.contextmanager

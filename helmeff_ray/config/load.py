@@ -1,6 +1,7 @@
 """Compose a sweep with Hydra, apply the user's words and validate the result."""
 
 import contextlib
+import functools
 import logging
 import re
 import tempfile
@@ -60,6 +61,17 @@ def _warn_of_unused(config: Config, given: list[str]) -> None:
         log.warning("This sweep makes no use of %s.", ", ".join(keys))
 
 
+def _with_whole_prices(values: dict[str, Any]) -> dict[str, Any]:
+    """Both of an endpoint's rates make a new price, which does not inherit the old one's tiers or cache rates."""
+    resets: dict[str, Any] = {}
+    for key in values:
+        price, _, rate = key.rpartition(".")
+        is_input_rate = price.endswith(".price") and rate == "input_usd_per_million"
+        if is_input_rate and f"{price}.output_usd_per_million" in values:
+            resets[price] = {"tiers": [], "cached_input_usd_per_million": None, "cache_write_usd_per_million": None}
+    return resets | values
+
+
 def _with_numbers_read(written: Any, resolved: Any, key: str) -> Any:
     """The environment holds only text. A value from it is read as it would be on the command line."""
     if isinstance(written, dict):
@@ -89,6 +101,7 @@ class _Composer:
     def __init__(self, options: dict[str, list[str]], staging: str) -> None:
         self._options = options
         self._search_path = f"hydra.searchpath=['file://{staging}']"
+        self._preset = functools.cache(functools.partial(self._file, "provider"))
 
     def compose(self, words: Words) -> dict[str, Any]:
         choices = dict(words.choices)
@@ -108,7 +121,7 @@ class _Composer:
             tree.grid, tokenizer = read_run_specs(words.run_specs)
             for entry in (tree.get("model") or {}).values() if tokenizer else ():
                 entry.tokenizer = tokenizer
-        for key, value in words.values.items():
+        for key, value in _with_whole_prices(words.values).items():
             detach_clones(tree.get("model"))
             OmegaConf.update(tree, key, value, force_add=True)
         detach_clones(tree.get("model"))
@@ -129,9 +142,6 @@ class _Composer:
         with secrets_as_references(written):
             resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
         return cast(dict[str, Any], _with_numbers_read(written, resolved, key=""))
-
-    def _preset(self, name: str) -> DictConfig:
-        return self._file("provider", name)
 
     def _catalog_entry(self, name: str) -> Any:
         return self._file("model", name).get(name) if name in self._options["model"] else None

@@ -163,3 +163,17 @@ def test_the_environments_secrets_are_masked_however_a_log_is_cut(monkeypatch):
         assert stored == "token [key], [key]\n[key]\n[key] [key] 12345678 [key]"
     assert describe(OSError(f"bad {KEY}"), 20) == "OSError: bad [key]"
     assert masked("from a file: hf_aB3dE6gH9jK2mN5pQ8") == "from a file: [key]"
+
+
+@pytest.mark.cluster
+def test_a_server_that_prints_its_environment_leaves_no_secret_in_the_run(cli, provider, tmp_path, monkeypatch):
+    secrets = {"HF_TOKEN": KEY, "GATEWAY": "another-targets-own", "https_proxy": "http://me:pa55word@localhost:1"}
+    for name, value in secrets.items():
+        monkeypatch.setenv(name, value)
+    script = tmp_path / "server.sh"
+    script.write_text('printf %.9s "$HF_TOKEN"; sleep 0.6; echo "$HF_TOKEN" | cut -c10-; env; echo "error: $GATEWAY"')
+    words = ["model.api.key_env=GATEWAY", f"model.m.serve=[sh,{script},{{port}}]", "budget.requests=4"]
+    result = cli(*provider.words(*words, "cluster.executor=local", f"run_dir={tmp_path}/run"))
+    assert result.code == 1 and "HF_TOKEN=[key]" in (tmp_path / "run/logs/m.log").read_text()
+    stored = str([result, *(path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())])
+    assert [part for part in (KEY[:9], KEY[9:], "another-targets-own", "pa55word") if part in stored] == []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.prices.costs import Rates, rates_of
 from helmeff_ray.analysis.prices.names import listed_card, naming_device, naming_target
-from helmeff_ray.analysis.prices.sources import Entries, shipped_prices
+from helmeff_ray.analysis.prices.sources import Entries, shipped_prices, with_shipped_tiers
 from helmeff_ray.config.prices import Price
 
 _MOST_NAMED = 6
@@ -28,7 +28,7 @@ class PriceList:
         card = listed_card(shipped, model.device) if model.gpus else None
         price = shipped[card] if card else Price()
         if model.price:
-            price = price.updated(Price(**model.price.model_dump()))
+            price = price.updated(Price(**with_shipped_tiers(model.price, model.id).model_dump()))
         for entries in (self.configured, self.from_file):
             for name in _applying(entries, model):
                 price = price.updated(entries[name])

@@ -8,7 +8,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from helmeff_ray.analysis.prices.earlier import EARLIER_LISTS
-from helmeff_ray.config.prices import Price
+from helmeff_ray.config.prices import Price, TokenPrice
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.resources import shipped
 from helmeff_ray.store.manifest import read_manifest
@@ -20,6 +20,18 @@ Entries = dict[str, Price]
 @cache
 def shipped_prices() -> Entries:
     return read_price_file(shipped("conf") / "prices" / "list.yaml")
+
+
+@cache
+def _shipped_endpoint_prices() -> dict[str, TokenPrice]:
+    entries = yaml.safe_load(read_text(shipped("conf") / "model" / "endpoints.yaml"))
+    return {entry["id"]: TokenPrice(**entry["price"]) for entry in entries.values()}
+
+
+def with_shipped_tiers(price: TokenPrice, model_id: str | None) -> TokenPrice:
+    """An earlier release stored a shipped endpoint's price without its tiers and cached-input rate."""
+    whole = _shipped_endpoint_prices().get(model_id or "", price)
+    return whole if price == whole.model_copy(update={"tiers": (), "cached_input_usd_per_million": None}) else price
 
 
 def read_price_file(path: Path) -> Entries:
