@@ -15,7 +15,7 @@ from helmeff_ray.textfile import read_text
 Part = Literal["config", "tokenizer", "weights"]
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
-_SMALL_FILES = ("*.json", "merges.txt", *_VOCABULARIES)
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", *_VOCABULARIES)
 _QUANTIZATION_FILE = "hf_quant_config.json"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 

@@ -124,6 +124,7 @@ def sweep(*words):
 def crowded(tmp_path_factory):
     run = tmp_path_factory.mktemp("report") / "api"
     price = ["model.api.price.input_usd_per_million=1", "model.api.price.output_usd_per_million=4"]
+    price += ["model.api.price.tiers=[{above_prompt_tokens:5000,input_usd_per_million:2,output_usd_per_million:6}]"]
     with Crowded(first_token_s=0.03) as provider:
         faults = [{"status": 500, "message": HOSTILE}, {"status": 503, "message": "draining"}]
         provider.faults.extend([{}, faults[0], {}, faults[1]])

@@ -26,10 +26,6 @@ class Rates:
     energy_source: str | None = None
     price_source: str | None = None
 
-    @property
-    def usd_per_output_token(self) -> float | None:
-        return self.token_price.output_usd_per_million / _MILLION if self.token_price else None
-
     def labels(self) -> dict[str, Any]:
         return {"price_date": self.price_date, "price_source": self.price_source, "energy_source": self.energy_source}
 
