@@ -41,6 +41,8 @@ class ServerWatch:
 
     async def _look(self) -> Ready | None:
         states = await self._ask("server_state", _ANSWER_TIMEOUT_S)
+        for refusal in filter(None, (state.refusal for state in states)):
+            raise WorkerLost(Status.ERROR, refusal)
         for code in (state.exit_code for state in states if state.exit_code is not None):
             how = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
             status = Status.CRASHED if self._has_answered or code < 0 else Status.ERROR
