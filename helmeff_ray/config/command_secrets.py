@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from helmeff_ray.masking import OPAQUE, URL_PASSWORD, is_secret_name, is_telling
 
 # What is filled in later, and so is not stored: a reference, {key}, or a shell's variable or substitution.
-_FILLED_IN = re.compile(r"\$\{oc\.env:\w+\}|\$\{\w+(:?\?[^}]*)?\}|\$\([^)]*\)|`[^`]*`|\$\w+|\{\w+\}")
+_FILLED_IN = re.compile(r"\$\{oc\.env:\w+\}|\$\{\w+(:?\?[^}]*|:?-(\$\w+)?)?\}|\$\([^)]*\)|`[^`]*`|\$\w+|\{\w+\}")
 _PLACEHOLDER = "\x01"
 _TOKEN = re.compile(r"""[;&|<>]+|[^\s"'\\;&|\[\],]+""")
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?")

@@ -23,6 +23,7 @@ _PLAIN_QUERY_NAME = re.compile(r"version|model|deployment|region|project", re.IG
 _LONGEST_PLAIN_QUERY_VALUE = 15
 # A shorter value may be a stand-in, such as "not-needed", and may occur anywhere by chance.
 _TELLING_LENGTH = 12
+_NO_STAND_IN = re.compile(rf".{{{_TELLING_LENGTH}}}|(?=.*\d)(?=.*[A-Za-z]).{{8}}")
 
 Place = tuple[str, ...]
 
@@ -115,7 +116,7 @@ def without_references(text: str) -> str:
 def refuse_secrets(resolved: Any) -> None:
     """No message repeats the value."""
     named = [os.environ.get(name, "").strip() for name in key_variables(resolved)]
-    known = [value for value in [*environment_secrets(), *named] if len(value) >= _TELLING_LENGTH]
+    known = [value for value in [*environment_secrets(), *named] if _NO_STAND_IN.match(value)]
     for place, text in _texts(resolved):
         if place[0] == "model" and _section(place) is None and is_secret_name(place[-1].removesuffix("_env")):
             continue  # Validation has better words for key_env, and for a key that a model does not have.

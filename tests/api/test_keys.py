@@ -105,6 +105,8 @@ WITH_SECRETS = [
     entry("--cache", "redis://:hunter2@localhost:6379"),
     entry("--weights", "https://localhost/m?a=1&token=hunter2"),
     entry("--innocent", KEY),
+    entry("--innocent", "tr0ub4dor"),
+    entry("bash", "-c", "server --api-key ${KEY:-hunter2}"),
     entry(api_key=1234),
     entry(api_k="hunter2"),
     entry(extra=["--api-key", "hunter2"]),
@@ -119,6 +121,7 @@ INNOCENT = [
     entry("-hf", "org/Model-Q4", "--api", "openai", "--ms-per-token", "20", "--no-auth", "model", "--auth", "none"),
     entry("--eos-token", "</s>", "--think-token", "<think>", "--url", "http://auth:8000/v1", "ssh://git@localhost/m"),
     entry("bash", "-c", 'HF_TOKEN=$(cat ~/.token) server --api-key "$HELMEFF_SERVER_KEY" && echo done'),
+    entry("bash", "-c", "HF_TOKEN=${HF_TOKEN:-} server --api-key ${KEY:?is not set}"),
     entry("python", "-c", "serve(api_key=os.environ['HELMEFF_SERVER_KEY'])"),
     entry("env", "TOKENIZERS_PARALLELISM=false", "VLLM_API_KEY={key}", "--header", "Authorization: Bearer {key}"),
     entry("--speculative-config", '{"num_speculative_tokens": 3, "eos_token": "a"}'),
@@ -128,6 +131,7 @@ INNOCENT = [
 
 def test_a_secret_in_a_command_is_refused_in_any_spelling_and_not_repeated(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY_2", KEY)
+    monkeypatch.setenv("DB_PASSWORD", "tr0ub4dor")
 
     def refusal(config):
         try:
