@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from helmeff_ray.specs import graphs_as_wanted
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.target import Target
 
@@ -30,4 +29,5 @@ def records_chains(target: Target) -> bool:
     """Whether our own loop is recorded when this target runs on a GPU. vLLM and servers record their own graphs."""
     if not target.runs_engine or target.served:
         return False
-    return target.engine_spec.expected_settings is graphs_as_wanted and target.wants_graphs
+    spec = target.engine_spec
+    return spec.loads_models and not spec.starts_own_ranks and target.wants_graphs

@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from helmeff_ray.backends.resuming import expert_routing
 from helmeff_ray.specs import EngineSpec, graphs_as_wanted
 from helmeff_ray.sweep.quantization import quantization_of
 
@@ -24,7 +25,7 @@ SPEC = EngineSpec(
     one_device_only=True,
     model_problems=_model_problems,
     options_path="helmeff_ray.backends.engine_options:of_transformers",
-    expected_settings=graphs_as_wanted,
+    expected_settings=lambda target: graphs_as_wanted(target) | {"expert_routing": expert_routing(target)},
     stack_settings=("cuda_graphs",),
     fast_path_settings=("attention",),
 )

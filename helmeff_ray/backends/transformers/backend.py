@@ -9,6 +9,7 @@ import transformers
 
 from helmeff_ray.backends.model_files import checked_config, revision_of, source_folder
 from helmeff_ray.backends.protocol import Engine, Seat
+from helmeff_ray.backends.resuming import expert_routing
 from helmeff_ray.backends.torch_backend import TorchBackend
 from helmeff_ray.backends.torch_loop import Step, choose_tokens
 from helmeff_ray.backends.transformers.recordable import recordable
@@ -43,7 +44,10 @@ class TransformersBackend(TorchBackend):
         if target.weights == "pretrained":
             return auto.from_pretrained(folder, **options).to(self._device)
         with torch.device(self._device):
-            return auto.from_config(config, **options)
+            model = auto.from_config(config, **options)
+        if expert_routing(target):
+            _keep_tokens_distinct(model)
+        return model
 
     def describe(self) -> Engine:
         return Engine(
@@ -55,7 +59,8 @@ class TransformersBackend(TorchBackend):
                 "attention": self.model.config._attn_implementation,
                 "revision": revision_of(self._target),
                 "cuda_graphs": self.replays,
-            },
+            }
+            | ({"expert_routing": routing} if (routing := expert_routing(self._target)) else {}),
         )
 
     def steps(self, prompt: torch.Tensor, count: int, sample: bool) -> Iterator[Step]:
@@ -83,3 +88,15 @@ class TransformersBackend(TorchBackend):
     def close(self) -> None:
         super().close()
         del self.model
+
+
+@torch.no_grad()
+def _keep_tokens_distinct(model: Any) -> None:
+    """Random layers drown the embeddings, so all of a prompt's tokens would go to the same few experts.
+
+    With small layers, each token's embedding picks its experts, and the choice is uniform.
+    """
+    embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    for name, parameter in model.named_parameters():
+        if (parameter.ndim > 1 or name.endswith("bias")) and parameter not in embeddings:
+            parameter.mul_(2**-6)
