@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from helmeff_ray.specs import EngineSpec, graphs_as_wanted
+from helmeff_ray.sweep.parallelism import of_megatron
 
 if TYPE_CHECKING:
     from helmeff_ray.sweep.target import Target
@@ -52,6 +53,7 @@ SPEC = EngineSpec(
     copies_kv_heads=False,
     option_problems=_option_problems,
     model_problems=_model_problems,
+    parallelism=of_megatron,
     options_path="helmeff_ray.backends.engine_options:of_megatron",
     expected_settings=graphs_as_wanted,
     stack_settings=("cuda_graphs", "layers"),
