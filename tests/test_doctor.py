@@ -8,6 +8,7 @@ from helmeff_ray.backends import cuda_build
 from helmeff_ray.backends.machine import Machine
 from helmeff_ray.backends.protocol import Engine
 from helmeff_ray.backends.reports import Loaded
+from helmeff_ray.backends.vllm import SPEC as VLLM
 from helmeff_ray.health import engines
 from helmeff_ray.health.node import judge_bandwidth
 from helmeff_ray.health.probe import Probe
@@ -57,16 +58,17 @@ def test_the_slowest_gpus_bandwidth_is_held_against_the_datasheet(name, terabyte
     assert check.verdict == verdict and check.detail.startswith("GPU 3, the slowest,")
 
 
-def probe(*milliseconds, cuda_graphs=True, tokens=(1, 2, 3, 4), problem=None):
-    loaded = Loaded(Engine("bfloat16", settings={"cuda_graphs": cuda_graphs}), A100, "A100", 1, "", replays=cuda_graphs)
+def probe(*milliseconds, cuda_graphs=True, tokens=(1, 2, 3, 4), problem=None, **settings):
+    settings["cuda_graphs"] = cuda_graphs
+    loaded = Loaded(Engine("bfloat16", settings=settings), A100, "A100", 1, "", replays=cuda_graphs)
     return Probe(loaded, problem, tuple(value / 1000 for value in milliseconds), tokens)
 
 
 @pytest.mark.parametrize(
     ("check", "verdict", "words"),
     [
-        (engines.judge_fast_paths(probe(2, cuda_graphs=False), (), expects_graphs=True), "fail", "no CUDA graphs"),
-        (engines.judge_fast_paths(probe(2, cuda_graphs=False), (), expects_graphs=False), "ok", ""),
+        (engines.judge_fast_paths(probe(2, cuda_graphs=False), VLLM, expects_graphs=True), "fail", "no CUDA graphs"),
+        (engines.judge_fast_paths(probe(2, cuda_graphs=False), VLLM, expects_graphs=False), "ok", ""),
         (engines.judge_replay(probe(2), probe(9)), "ok", "2.00 ms a token, against 9.00 ms eagerly"),
         (engines.judge_replay(probe(10), probe(9)), "warn", "should not be slower"),
         (engines.judge_replay(probe(problem="it differs"), probe(9)), "fail", "engine.cuda_graphs=false"),
@@ -80,6 +82,16 @@ def probe(*milliseconds, cuda_graphs=True, tokens=(1, 2, 3, 4), problem=None):
 )
 def test_each_finding_has_its_verdict_and_remedy(check, verdict, words):
     assert check.verdict == verdict and words in check.detail
+
+
+@pytest.mark.parametrize(
+    ("flashinfer", "deep_gemm", "off"),
+    [("on", "unsupported", []), ("off", "on", ["flashinfer"]), ("off", "off", ["flashinfer", "deep_gemm"])],
+)
+def test_vllms_kernels_that_are_off_are_named_with_what_they_need(flashinfer, deep_gemm, off):
+    check = engines.judge_fast_paths(probe(2, flashinfer=flashinfer, deep_gemm=deep_gemm), VLLM, expects_graphs=True)
+    assert [name for name in ("flashinfer", "deep_gemm") if f"{name} is off" in check.detail] == off
+    assert (check.verdict, "nvcc" in check.detail) == (("warn", True) if off else ("ok", False))
 
 
 def verdicts(result):

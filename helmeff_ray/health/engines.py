@@ -7,6 +7,7 @@ from dataclasses import replace
 from helmeff_ray import units
 from helmeff_ray.health.check import Check, EngineUse, Examination, Verdict
 from helmeff_ray.health.probe import Probe, ProbeFailed, ask, probe_engine
+from helmeff_ray.specs import EngineSpec
 
 # Replays on a quiet H200 differed by at most 1.1%, and eager repeats by 2% or more.
 _MOST_SPREAD = 0.02
@@ -43,7 +44,7 @@ def _checks(exam: Examination, use: EngineUse, on_gpu: bool) -> Iterator[Check]:
         advice = "For the engine's own output, run +sweep=rehearsal with cluster.show_logs=true"
         yield Check("engine", Verdict.FAIL, f"a small model does not run: {error}. {advice}")
         return
-    yield judge_fast_paths(one, spec.fast_path_settings, expects_graphs=on_gpu and use.wants_graphs)
+    yield judge_fast_paths(one, spec, expects_graphs=on_gpu and use.wants_graphs)
     yield judge_replay(one, eager) if is_replayed else _no_replay(on_gpu)
     if one.replay_problem:
         one, options = eager, options | _EAGER
@@ -66,17 +67,17 @@ def _no_replay(on_gpu: bool) -> Check:
     return Check("replay", Verdict.SKIP, "it runs eagerly" if on_gpu else "CUDA graphs need a GPU")
 
 
-def judge_fast_paths(probe: Probe, fast_paths: tuple[str, ...], expects_graphs: bool) -> Check:
+def judge_fast_paths(probe: Probe, spec: EngineSpec, expects_graphs: bool) -> Check:
     engine = probe.loaded.engine
     versions = [f"{name} {version}" for name, version in engine.versions.items()]
-    paths = [f"{name}={engine.settings[name]}" for name in fast_paths if name in engine.settings]
+    paths = [f"{name}={engine.settings[name]}" for name in spec.fast_path_settings if name in engine.settings]
     found = ", ".join([*versions, *paths])
-    if engine.caveat:
-        return Check("engine", Verdict.WARN, f"{found}; {engine.caveat}")
-    if expects_graphs and not engine.settings.get("cuda_graphs"):
+    off = [f"{name} is off. {how}" for name, how in spec.fast_path_advice.items() if engine.settings.get(name) == "off"]
+    if expects_graphs and not engine.settings.get("cuda_graphs") and not engine.caveat:
         advice = "Its times would be the host's: look for what switches them off, with cluster.show_logs=true"
-        return Check("engine", Verdict.FAIL, f"{found}, but no CUDA graphs. {advice}")
-    return Check("engine", Verdict.OK, found)
+        return Check("engine", Verdict.FAIL, "; ".join([f"{found}, but no CUDA graphs. {advice}", *off]))
+    warnings = [engine.caveat, *off] if engine.caveat else off
+    return Check("engine", Verdict.WARN if warnings else Verdict.OK, "; ".join([found, *warnings]))
 
 
 def judge_replay(replayed: Probe, eager: Probe) -> Check:

@@ -3,6 +3,8 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from helmeff_ray.backends.machine import this_machine
+from helmeff_ray.backends.servers.python import Python
 from helmeff_ray.config.load import load_config
 from helmeff_ray.config.schema import Config
 from helmeff_ray.errors import InputError, RayUnavailable
@@ -57,11 +59,22 @@ def _examine(config: Config, targets: list[Target], exam: Examination) -> list[C
 
 
 def _engine_uses(targets: list[Target]) -> list[EngineUse]:
+    # The engine that is installed here says nothing about a server with a Python of its own.
+    targets = [target for target in targets if not (target.served and target.served.python)]
     specs = {
         target.backend: target.engine_spec for target in targets if target.runs_engine and target.engine_spec.class_path
     }
     replayed = {target.backend for target in targets if target.replays_on_a_gpu}
     return [EngineUse(spec, wants_graphs=backend in replayed) for backend, spec in specs.items()]
+
+
+def _check_own_python(target: Target, path: str) -> Check:
+    try:
+        versions = Python(path).checked_versions(target, this_machine())
+    except InputError as error:
+        return Check("engine", Verdict.FAIL, f"{target.name}: {error}")
+    found = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return Check("engine", Verdict.OK, f"{target.name}: {path} has {found}; its server is not started here")
 
 
 def _sweep_checks(config: Config, targets: list[Target], fetch_command: str) -> Iterator[Check]:
@@ -70,7 +83,9 @@ def _sweep_checks(config: Config, targets: list[Target], fetch_command: str) -> 
     for target in broken:
         yield Check("targets", Verdict.FAIL, f"{target.name}: {target.error}")
     for target in targets:
-        if target.served and not target.engine_spec.class_path:
+        if target.served and target.served.python:
+            yield _check_own_python(target, target.served.python)
+        elif target.served and not target.engine_spec.class_path:
             yield Check("engine", Verdict.SKIP, f"{target.name}: its server is not started here; try a short stage")
         if target.skip_reason:
             yield Check("targets", Verdict.SKIP, f"{target.name} will be skipped: {target.skip_reason}")
