@@ -2,7 +2,8 @@
 
 python -m benchmarks.gpu [key=value ...]
 
-`--toy` takes the same path with tiny models on any machine, which tests this script and measures nothing.
+`--toy` runs the same sweeps on the CPU, which tests this script and measures nothing. A tiny Llama runs on the three
+real engines, with the tests' stand-ins for CUDA's graphs and vLLM's kernels. GPT-J becomes a backend of known times.
 """
 
 import argparse
@@ -20,9 +21,10 @@ import numpy as np
 
 import helmeff_ray
 from helmeff_ray.analysis.models.model_file import load_models
-from helmeff_ray.backends.bandwidth import measure_bandwidth
 from helmeff_ray.backends.machine import this_machine
 from helmeff_ray.config.load import load_config
+from helmeff_ray.errors import InputError
+from helmeff_ray.registry import require_installed
 from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.sweep.cells import grid_cells
 
@@ -30,20 +32,38 @@ CONTEXT = 512
 DECODE = [f"grid.prompt_tokens={CONTEXT}", "grid.output_tokens=[1,64]", "sampling.repeats=30"]
 # Each busy process ends by itself, should this one be killed.
 SPIN = "import time\nend = time.monotonic() + 1800\nwhile time.monotonic() < end: pass"
+BACKENDS = {name: name for name in ("vllm", "transformers", "megatron")}
+
+TOY_BACKENDS = BACKENDS | {
+    "transformers": "tests.support.graphs.ReplayedTransformers",
+    "megatron": "tests.support.megatron_graphs.ReplayedMegatron",
+    "known": "tests.support.stand_in.StandIn",
+}
+TOY_MODEL = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 2}
+TOY_MODEL |= {"intermediate_size": 128, "vocab_size": 256, "max_position_embeddings": 2 * CONTEXT}
+TOY_WORDS = ["grid.prompt_tokens=[16,32]", "grid.output_tokens=[1,16]", "sampling.repeats=3"]
+TOY_WORDS += ["cluster.executor=local", "cluster.device=cpu"]
+TOY_BYTES_PER_S = 5e8
 
 
 class Sweeps:
     def __init__(self, folder, toy, words):
-        self._folder, self._words, self._count = Path(folder), words, 0
-        self.gptj = ["+sweep=helm", "model=paper_gptj_6b"]
-        self.llama, self._llama_name = ["+sweep=helm", "model=llama3_1_8b"], "llama3_1_8b"
-        if toy:
-            others = ("tiny_gpt", "tiny_gpt_2x2", "tiny_llama", "tiny_llama_1x2")
-            self.gptj, self.llama = (
-                ["+sweep=rehearsal", *(f"~model.{name}" for name in others if name != kept)]
-                for kept in ("tiny_gpt", "tiny_llama")
-            )
-            self._llama_name = "tiny_llama"
+        self._folder, self._toy, self._count = Path(folder), toy, 0
+        self._words = [*TOY_WORDS, *words] if toy else words
+
+    def gptj(self):
+        return self._toy_model("known") if self._toy else ["+sweep=helm", "model=paper_gptj_6b"]
+
+    def llama(self, backend):
+        real = ["+sweep=helm", "model=llama3_1_8b", f"model.llama3_1_8b.backend={backend}"]
+        return self._toy_model(backend) if self._toy else real
+
+    def _toy_model(self, backend):
+        fields = [f"model.toy.architecture.{name}={value}" for name, value in TOY_MODEL.items()]
+        return ["+sweep=helm", "~model.smollm2_135m", f"model.toy.backend={TOY_BACKENDS[backend]}", *fields]
+
+    def cells(self, *words):
+        return grid_cells(load_config([*words, *self._words]).grid)
 
     def run(self, *words):
         """The cost model, and the record of its load."""
@@ -57,9 +77,26 @@ class Sweeps:
             print(f"{model.target} on {model.backend}: {model.caveat}")
         return model, read_manifest(run_dir).targets[model.target].loads[-1]
 
-    def llama_token_s(self, backend):
-        model, _ = self.run(*self.llama, *DECODE, f"model.{self._llama_name}.backend={backend}")
-        return model.token_time(CONTEXT)[0]
+    def decode(self, *words):
+        """The cost model, and its TPOT."""
+        model, _ = self.run(*words, *DECODE)
+        token_time = model.token_time(CONTEXT)
+        if token_time is None:
+            sys.exit(f"{model.target} on {model.backend} has no TPOT: {model.problem or 'its timings are too noisy'}")
+        return model, token_time.seconds
+
+    def bytes_per_s(self):
+        if self._toy:
+            return TOY_BYTES_PER_S
+        with ProcessPoolExecutor(1, get_context("spawn")) as child:  # This process must stay off the GPU.
+            return child.submit(measure_bandwidth_of_first_gpu).result()
+
+
+def measure_bandwidth_of_first_gpu():
+    from helmeff_ray.backends.bandwidth import measure_bandwidth
+
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # The order in which a sweep numbers them.
+    return measure_bandwidth(0).bytes_per_s
 
 
 @contextlib.contextmanager
@@ -78,32 +115,29 @@ def report(what, value, limit, form):
 
 
 def decode_against_the_floor_and_a_busy_host(sweeps):
-    quiet, _ = sweeps.run(*sweeps.gptj, *DECODE)
-    token_s = quiet.token_time(CONTEXT)[0]
-    print(f"{quiet.target} on {quiet.device}: {1000 * token_s:.2f} ms a token")
-    if quiet.gpus:
-        with ProcessPoolExecutor(1, get_context("spawn")) as child:  # This process must stay off the GPU.
-            bytes_per_s = child.submit(measure_bandwidth, 0).result().bytes_per_s
-        floor_s = 2 * quiet.architecture.parameters / bytes_per_s
-        report(f"decode ÷ the memory floor at {bytes_per_s / 1e12:.2f} TB/s", token_s / floor_s, 1.5, ".2f")
+    model, token_s = sweeps.decode(*sweeps.gptj())
+    print(f"{model.target} on {model.device}: {1000 * token_s:.2f} ms a token")
+    bytes_per_s = sweeps.bytes_per_s()
+    floor_s = 2 * model.architecture.parameters / bytes_per_s
+    report(f"decode ÷ the memory floor at {bytes_per_s / 1e9:,.1f} GB/s", token_s / floor_s, 1.5, ".2f")
     with busy_host():
-        busy, _ = sweeps.run(*sweeps.gptj, *DECODE)
-    report("change in decode with every core busy", abs(busy.token_time(CONTEXT)[0] / token_s - 1), 0.01, ".2%")
+        _, busy_s = sweeps.decode(*sweeps.gptj())
+    report("change in decode with every core busy", abs(busy_s / token_s - 1), 0.01, ".2%")
 
 
 def decode_against_vllm(sweeps):
-    vllm_s = sweeps.llama_token_s("vllm")
+    _, vllm_s = sweeps.decode(*sweeps.llama("vllm"))
     for backend in ("transformers", "megatron"):
-        report(
-            f"Llama on {backend} ÷ vLLM's {1000 * vllm_s:.2f} ms", sweeps.llama_token_s(backend) / vllm_s, 1.4, ".2f"
-        )
+        _, token_s = sweeps.decode(*sweeps.llama(backend))
+        report(f"Llama on {backend} ÷ vLLM's {1000 * vllm_s:.2f} ms", token_s / vllm_s, 1.4, ".2f")
 
 
 def agreement(sweeps):
-    first, fixed_load = sweeps.run(*sweeps.gptj)
-    second, _ = sweeps.run(*sweeps.gptj, "seed=1")
-    adaptive, adaptive_load = sweeps.run(*sweeps.gptj, "sampling=adaptive")
-    cells = np.array([cell[:2] for cell in grid_cells(load_config(sweeps.gptj).grid)], float).T
+    gptj = sweeps.gptj()
+    first, fixed_load = sweeps.run(*gptj)
+    second, _ = sweeps.run(*gptj, "seed=1")
+    adaptive, adaptive_load = sweeps.run(*gptj, "sampling=adaptive")
+    cells = np.array([cell[:2] for cell in sweeps.cells(*gptj)], float).T
 
     def apart(model):
         return np.abs(model.predict(*cells).runtime_s / first.predict(*cells).runtime_s - 1).mean()
@@ -123,6 +157,16 @@ def main():
     options = parser.parse_args()
     if not options.toy and this_machine().gpu is None:
         sys.exit("This benchmark needs an NVIDIA GPU.")
+    try:
+        for backend in BACKENDS:
+            require_installed(backend)  # Now, and not after ten minutes of measuring.
+    except InputError as error:
+        sys.exit(str(error))
+    if options.toy:
+        from helmeff_vllm_cpu import ENVIRONMENT
+
+        os.environ.update(ENVIRONMENT)
+        print("These figures are of toy models on the CPU, and say nothing about a GPU.")
     logging.disable()
     with tempfile.TemporaryDirectory() as folder:
         sweeps = Sweeps(folder, options.toy, options.words)
