@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from helmeff_ray import units
+from helmeff_ray.backends.graphs.shapes import Shape, shape_of
 from helmeff_ray.config.schema import Config
 from helmeff_ray.sampling import probes
 from helmeff_ray.sampling.design import OFF_GRID_TOLERANCE, SURPRISING, Design
+from helmeff_ray.sampling.phases import needs_phases
 from helmeff_ray.sampling.rounds import Policy, Round, Standing, Visit
 from helmeff_ray.sweep.cells import Cell, Trial
 from helmeff_ray.sweep.history import History
@@ -166,7 +168,8 @@ class Adaptive(Policy):
             if self._settings.warmups:
                 yield from self._warm_up(sorted(cold, key=lambda cell: (cell.output_tokens, cell)), timed_already)
             still_due = Counter(due) - timed_already
-            yield self._timed(list(still_due.elements()), self.history.attempts)
+            shuffled = self._timed(list(still_due.elements()), self.history.attempts)
+            yield _shape_by_shape(shuffled) if self.replays and needs_phases(self._visits) else shuffled
 
     def _warm_up(self, cold: list[Cell], timed: Counter[Cell]) -> Iterator[Round]:
         """The first cells of each kind show whether first visits are slower. `timed` counts trials spent on that."""
@@ -197,6 +200,14 @@ class Adaptive(Policy):
         done = sum(self.history.repeats.values())
         planned = sum(not visit.warmup for visit in self._round)
         return Standing(done, done + self._timed_in_flight.total() + planned)
+
+
+def _shape_by_shape(visits: Round) -> Round:
+    """Shapes keep their shuffled order, and each begins with its longest output, so that a round records it once."""
+    by_shape: dict[Shape, Round] = defaultdict(list)
+    for visit in visits:
+        by_shape[shape_of(visit.cell)].append(visit)
+    return [visit for own in by_shape.values() for visit in sorted(own, key=lambda visit: -visit.cell.output_tokens)]
 
 
 def _has_settled(runtimes_s: list[float]) -> bool:

@@ -42,7 +42,7 @@ def runtime_s(cell):
 
 def play(*words, history=None, most_trials=None):
     """One load. With the `history` of an earlier one, it is a resume."""
-    config = load_config([*words, "model=paper_gptj_6b"])
+    config = load_config([*words, "model=llama3_1_8b", "model.llama3_1_8b.backend=megatron"])
     (target,) = targets_of(config)
     policy, device, noise = policy_for(target, config, history or History()), CountingDevice(), random.Random(0)
     chains = ChainCache(device, lambda prompt, count, sampled: iter([Step(None, None)] * count), bool)
