@@ -64,7 +64,10 @@ def _run(words: tuple[str, ...], config_dir: str | None, form: str) -> int:
     print_table(table, form, lambda _: closing(VIEWS[metadata(table, "view")](table), table))
     if form != "table":
         log.info("Results: %s", metadata(table, "run_dir"))
-    return int(_any(table, "state", {"failed", "unplaced"}))
+    # A probe's result is a simulator that has passed its check.
+    is_probe = metadata(table, "view") == "probe" and "holds" in table.column_names
+    has_result = _any(table, "holds", {True}) if is_probe else _any(table, "state", {"done"})
+    return int(_any(table, "state", {"failed", "unplaced"}) or not has_result)
 
 
 def _any(table: pa.Table, column: str, values: set[object]) -> bool:

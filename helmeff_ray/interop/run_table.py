@@ -8,7 +8,8 @@ from pydantic import BaseModel
 
 from helmeff_ray.analysis.prices.sources import configured_prices
 from helmeff_ray.config.prices import Price
-from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.serving.stage_checks import judge
+from helmeff_ray.serving.stage_summary import Limits
 from helmeff_ray.store.manifest import Manifest, Origin, StageRecord, TargetRecord
 from helmeff_ray.store.stages import read_stage
 
@@ -58,14 +59,8 @@ def tables_of(run_dir: Path, manifest: Manifest, trials: pa.Table) -> tuple[dict
 
 
 def _stage_row(stage: StageRecord, rows: pa.Table) -> dict[str, Any]:
-    figures: dict[str, Any] = dict(stage.summary)
-    if len(rows):
-        requests = Requests.of(rows)
-        figures = summarize(requests, Limits(), stage.is_open_loop)
-        del figures["share_within_limits"]
-        for name in ("prompt_tokens", "output_tokens") if requests.ok.any() else ():
-            lengths = getattr(requests, name)[requests.ok]
-            figures |= {name: float(lengths.mean()), f"{name}_std": float(lengths.std())}
+    figures = judge(stage, rows, Limits()).figures
+    figures.pop("share_within_limits", None)
     return {key: getattr(stage, key) for key in _ASKED} | figures | {STAGE_RECORD: stage.model_dump_json()}
 
 

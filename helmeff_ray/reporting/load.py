@@ -9,6 +9,7 @@ from helmeff_ray.reporting.ranking import Ranking
 from helmeff_ray.reporting.stages import MeasuredStage, Mix, goal_text, statistic_of
 from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
 from helmeff_ray.serving.capacity import Goal
+from helmeff_ray.serving.stage_checks import is_buffered
 from helmeff_ray.serving.stage_summary import PERCENTILES
 
 _WAITS = {"first_token": "First token", "token": "Per token"}
@@ -93,15 +94,23 @@ class Load:
         return " ".join(filter(None, sentences))
 
     def _is_within(self, stage: MeasuredStage) -> bool | None:
-        """None without a limit, and where the stage lacks a figure to hold against one."""
+        """None without a limit, and where the stage does not count or lacks a figure to hold against one."""
+        if stage.spoilt:
+            return None
         limits = {wait: limit for wait, limit in zip(_WAITS, self.goal.limits, strict=True) if limit}
         times = {wait: stage.figures.get(f"{wait}_{statistic_of(self.goal)}_s") for wait in limits}
         if any(seconds and seconds > limits[wait] for wait, seconds in times.items()):
             return False
-        return True if times and all(times.values()) else None
+        has_true_tpot = "token" not in limits or not is_buffered(stage.figures)
+        return True if times and all(times.values()) and has_true_tpot else None
 
     def caveats(self) -> list[str]:
         notes = [*self.notes, *((stage.target.name, stage.target.record.caveat) for stage in self._stages)]
+        notes += [
+            (stage.target.name, f"the stage {stage.name} does not count, since {stage.spoilt}")
+            for stage in self._stages
+            if stage.spoilt
+        ]
         own = by_note(notes)
         others = [sentence for sentence in self.warnings if not any(note in sentence for note in own)]
         return [*(f"{some_of(names)}: {note}." for note, names in own.items()), *dict.fromkeys(others)]

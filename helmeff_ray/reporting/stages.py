@@ -10,8 +10,8 @@ import pyarrow as pa
 from helmeff_ray import units
 from helmeff_ray.reporting.targets import ShownTarget
 from helmeff_ray.serving.capacity import Goal
-from helmeff_ray.serving.stage_checks import is_buffered
-from helmeff_ray.serving.stage_summary import Requests, summarize
+from helmeff_ray.serving.stage_checks import Spoilt, is_buffered, judge
+from helmeff_ray.serving.stage_summary import Requests
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.sweep.traffic import Traffic
 
@@ -19,6 +19,7 @@ from helmeff_ray.sweep.traffic import Traffic
 _SAME_LENGTHS_RATIO = 1.3
 # A percentile is an extreme value in disguise unless some requests lie beyond it.
 _LEAST_REQUESTS = 20
+_SPOILT = {"outage": "outage", "lighter": "lighter than asked", "unanswered": "no replies"}
 
 
 def goal_text(goal: Goal) -> str:
@@ -64,6 +65,7 @@ class MeasuredStage:
     # The columns of `summarize`, or as many of them as are known.
     figures: dict[str, Any]
     lengths: Lengths | None
+    spoilt: Spoilt | None
 
     @property
     def load(self) -> float | None:
@@ -73,7 +75,9 @@ class MeasuredStage:
     @property
     def doubts(self) -> list[str]:
         """Why its times may not be those of a server that keeps up with this load."""
-        doubts = ["overloaded"] * bool(self.figures.get("overloaded"))
+        doubts = [_SPOILT[self.spoilt.kind]] if self.spoilt else []
+        doubts += ["overloaded"] * bool(self.figures.get("overloaded"))
+        doubts += ["too short"] * bool(self.requests and not self.spoilt and self.figures["requests_per_s"] is None)
         doubts += ["limited by the client"] * self.record.client_limited
         doubts += ["buffered streams"] * is_buffered(self.figures)
         doubts += ["cut short"] * self.record.cut_short
@@ -83,17 +87,17 @@ class MeasuredStage:
 
 def measured_stage(target: ShownTarget, name: str, rows: pa.Table, goal: Goal) -> MeasuredStage:
     record = target.record.stages[name]
+    figures, spoilt = judge(record, rows, goal.limits)
     if not len(rows):
         means = record.summary.get("prompt_tokens"), record.summary.get("output_tokens")
         lengths = Lengths(means[0], means[1]) if means[0] and means[1] else None
-        return MeasuredStage(target, name, record, None, dict(record.summary), lengths)
+        return MeasuredStage(target, name, record, None, figures, lengths, spoilt)
     requests = Requests.of(rows)
     counted = requests.prompt_tokens + requests.output_tokens > 0
     lengths = None
     if counted.any():
         lengths = Lengths(float(requests.prompt_tokens[counted].mean()), float(requests.output_tokens[counted].mean()))
-    figures = times_at(goal, requests) | summarize(requests, goal.limits, record.is_open_loop)
-    return MeasuredStage(target, name, record, requests, figures, lengths)
+    return MeasuredStage(target, name, record, requests, times_at(goal, requests) | figures, lengths, spoilt)
 
 
 @dataclass(eq=False)

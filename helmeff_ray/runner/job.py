@@ -41,6 +41,10 @@ class Job(ABC):
         self.end(await self._work())
 
     def end(self, ending: Ending) -> None:
+        has_result = any(self.sampling.history.repeats.values()) or self.record.stages or self.record.scores
+        if ending.state == "done" and not has_result:
+            cause = self.sampling.shortfall or next(iter(self.record.skipped_cells), "no request succeeded")
+            ending = Ending("failed", f"it has no result: {cause}")
         self.record.state, self.record.error = ending.state, ending.error and self._secrets.out_of(ending.error)
         self.record.shortfall = self.sampling.shortfall
 

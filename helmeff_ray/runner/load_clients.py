@@ -12,24 +12,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.backends.api.attempt import Attempt
+from helmeff_ray.backends.api.prompts import INSTRUCTION_SLACK
 from helmeff_ray.backends.load.client import Count, Share
 from helmeff_ray.config.load_test import MAX_REQUESTS_A_STAGE
 from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.executor import Process, WorkerLost
 from helmeff_ray.runner.group import gather
 from helmeff_ray.runner.patience import GiveUp, Patience
+from helmeff_ray.serving.stage_checks import LENGTH_TOLERANCE
 from helmeff_ray.store.stages import LOAD_ROWS, as_load_rows
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.endpoint import Endpoint
+from helmeff_ray.sweep.measurement import Measurement, Status
 from helmeff_ray.sweep.traffic import Stage, Traffic
 
 _POLL_S = 0.25
 # Time for the word to reach every client.
 _HEAD_START_S = 0.1
 _ANSWER_TIMEOUT_S, _LAST_ANSWER_TIMEOUT_S = 120, 3
-# Two lengths show the server's template and its tokens a word.
-WARM_UP_PROMPTS = (16, 64)
-_WARM_UP_OUTPUT_TOKENS = 2
+# A short and a long warm-up prompt show the server's template and its tokens a word.
+_SHORT_PROMPT, _SHORTEST_WITH_INSTRUCTION, _LONG_PROMPTS = 16, 32, (64, 1024)
+_SHORT_OUTPUT, _LONGEST_OUTPUT = 2, 128
+# An idle server is asked this often whether it still works, since it may fail some requests at random.
+_HEALTH_CHECKS, _HEALTH_PAUSE_S = 10, 0.1
 
 
 class OutOfBudget(Exception):
@@ -42,6 +47,17 @@ class Played:
     rows: pa.Table
     # Whether the budget held it to fewer requests than were asked for.
     cut_short: bool
+    # The sums of the lengths that its successful requests asked for.
+    asked_prompt_tokens: int
+    asked_output_tokens: int
+
+
+def warm_up_cells(lengths: Traffic, context_tokens: int | None) -> tuple[Cell, Cell]:
+    """The two that every client begins with. The second is as long as the stages' requests, within reason."""
+    room = (context_tokens or math.inf) / 2
+    prompt = min(np.clip(lengths.prompt_tokens.max(), *_LONG_PROMPTS), room)
+    output = min(lengths.output_tokens.max(), _LONGEST_OUTPUT, room / 2)
+    return Cell(_SHORT_PROMPT, _SHORT_OUTPUT), Cell(int(prompt), int(max(output, _SHORT_OUTPUT)))
 
 
 class Clients:
@@ -53,45 +69,97 @@ class Clients:
         self.warnings: list[str] = []
         # What the server has been seen to bill beyond a request's lengths.
         self._surcharge_usd = 0.0
+        self._warmed_up = 0
 
     def kill(self) -> None:
         for process in self.processes:
             process.kill()
 
-    async def grow_to(self, count: int) -> None:
-        """Raises GiveUp or OutOfBudget."""
-        while len(self.processes) < count:
-            self.processes.append(await self._start())
-            await self._warm_up(self.processes[-1])
+    async def add(self) -> Process:
+        """A client that has sent nothing yet."""
+        self.processes.append(await self._start())
+        return self.processes[-1]
 
-    async def _warm_up(self, process: Process) -> None:
-        """A wrong key or name shows here, before any load is sent, and so do the fields that the server rejects."""
-        patience, waiting = Patience(self._key_advice), list(WARM_UP_PROMPTS)
-        while waiting:
-            cell = Cell(waiting[0], max(_WARM_UP_OUTPUT_TOKENS, self._endpoint.min_output_tokens))
-            attempt = await self._send_one(process, cell)
+    async def grow_to(self, count: int, short: Cell, long: Cell) -> None:
+        """That many clients, each warmed up with those requests. Raises GiveUp or OutOfBudget."""
+        while self._warmed_up < count:
+            process = self.processes[self._warmed_up] if self._warmed_up < len(self.processes) else await self.add()
+            # One client's proof that replies are as long as asked holds for all.
+            await self._warm_up(process, short, Cell(long.prompt_tokens, _SHORT_OUTPUT) if self._warmed_up else long)
+            self._warmed_up += 1
+
+    async def _warm_up(self, process: Process, short: Cell, long: Cell) -> None:
+        """A wrong key or name shows here, before any load is sent, and so does a server that ignores lengths."""
+        patience = Patience(self._key_advice)
+        await self._answer(process, short, patience, calibrated=False)
+        long, reply = await self._answer(process, long, patience, calibrated=False)
+        is_off = abs((reply.prompt_tokens or 0) - long.prompt_tokens) > INSTRUCTION_SLACK
+        if is_off or self._ended_early(long, reply):
+            # A second try tells another tokenizer from truncation, and a habit from chance.
+            long, again = await self._answer(process, long, patience)
+            if self._ended_early(long, reply) and self._ended_early(long, again):
+                raise GiveUp(
+                    f"its replies end early: {again.output_tokens} tokens for {long.output_tokens} asked, in the "
+                    "warm-up, so no stage would be the one asked for. Have the server, and any gateway before it, "
+                    "honour ignore_eos and max_tokens; or ask for replies no longer than it gives"
+                )
+        if is_off:
+            (template_tokens,) = await gather([process.call("template_tokens")], _ANSWER_TIMEOUT_S)
+            per_word = max(1.0, (reply.prompt_tokens or 0) / long.prompt_tokens)
+            prompt_tokens = template_tokens + round(_SHORTEST_WITH_INSTRUCTION * per_word)
+            await self._answer(process, Cell(prompt_tokens, _SHORT_OUTPUT), patience)
+
+    def _ended_early(self, cell: Cell, reply: Measurement) -> bool:
+        """Where lengths cannot be forced, replies may vary, and each stage's rows decide."""
+        is_short = (reply.output_tokens or 0) < (1 - LENGTH_TOLERANCE) * cell.output_tokens
+        return is_short and not self._warmed_up and self._endpoint.force_length is not False
+
+    async def _answer(
+        self, process: Process, cell: Cell, patience: Patience, calibrated: bool = True
+    ) -> tuple[Cell, Measurement]:
+        """The request as the server took it in the end, and its reply."""
+        while True:
+            cell = Cell(cell.prompt_tokens, max(cell.output_tokens, self._endpoint.min_output_tokens))
+            attempt = await self._send_one(process, cell, calibrated)
             if attempt.least_output_tokens:
                 self._endpoint = replace(self._endpoint, min_output_tokens=attempt.least_output_tokens)
             self.warnings += filter(None, [attempt.adapted])
             following = patience.after(cell, [attempt])
-            if following.drop_reason:
-                raise GiveUp(patience.last_error)
-            if attempt.measured.ok:
-                waiting.pop(0)
             await asyncio.sleep(following.pause_s)
+            if attempt.measured.ok:
+                return cell, attempt.measured
+            if not following.drop_reason:
+                continue
+            if attempt.measured.status is not Status.REJECTED or cell.prompt_tokens <= _LONG_PROMPTS[0]:
+                raise GiveUp(patience.last_error)
+            cell = Cell(cell.prompt_tokens // 2, cell.output_tokens // 2)  # Its context may be shorter than it says.
 
-    async def _send_one(self, process: Process, cell: Cell) -> Attempt:
-        most_usd = self._endpoint.most_usd(cell) + self._surcharge_usd
+    async def _send_one(self, process: Process, cell: Cell, calibrated: bool = True) -> Attempt:
+        most_usd = self._endpoint.most_usd(cell, calibrated) + self._surcharge_usd
         if self._allowance.requests_left < 1 or self._allowance.usd_left < most_usd:
             raise OutOfBudget
         self._allowance.charge(1, most_usd)
-        ((attempt,),) = await gather([process.call("measure", cell)], self._endpoint.timeout_s + _ANSWER_TIMEOUT_S)
-        measured = attempt.measured
-        if self._endpoint.price and measured.prompt_tokens:
-            usd = self._endpoint.usd(measured.prompt_tokens, measured.output_tokens or 0, 0) or 0.0
+        longest_s = self._endpoint.longest_request_s(cell.output_tokens) + _ANSWER_TIMEOUT_S
+        ((attempt,),) = await gather([process.call("measure", cell)], longest_s)
+        if attempt.measured.prompt_tokens and (usd := self._endpoint.billed_usd(attempt.measured, True)) is not None:
             self._allowance.charge(0, usd - most_usd)
             self._surcharge_usd += max(0.0, usd - most_usd)
         return attempt
+
+    async def why_down(self) -> str | None:
+        """After a stage has drained, an overloaded server answers again. This is the error of one that does not."""
+        cell, error = Cell(_SHORT_PROMPT, max(_SHORT_OUTPUT, self._endpoint.min_output_tokens)), None
+        timeouts = 0
+        with contextlib.suppress(OutOfBudget):
+            for _ in range(_HEALTH_CHECKS):
+                measured = (await self._send_one(self.processes[0], cell)).measured
+                if measured.prompt_tokens or measured.status is Status.RATE_LIMITED:
+                    return None
+                error, timeouts = measured.error, timeouts + (measured.status is Status.TIMEOUT)
+                if timeouts > 1:  # The first may have queued behind requests that their clients gave up on.
+                    break
+                await asyncio.sleep(_HEALTH_PAUSE_S)
+        return error
 
     def _most_usd(self, prompt_tokens: np.ndarray, output_tokens: np.ndarray) -> np.ndarray:
         usd = self._endpoint.most_usd_of(prompt_tokens.astype(float), output_tokens.astype(float))
@@ -150,10 +218,12 @@ class Clients:
             raise
         self._allowance.charge(tally.begun - reserved[0], tally.usd - reserved[1])
         rows = await _rows_of(processes)
+        cut_short = tally.begun < len(stage.traffic)
         if stage.concurrency:
             is_spent = any(own.begun >= share.most_requests for own, share in zip(tally.counts, shares, strict=True))
-            return Played(rows, cut_short=is_spent or tally.usd > usd_allowed)
-        return Played(rows, cut_short=tally.begun < len(stage.traffic))
+            cut_short = is_spent or tally.usd > usd_allowed
+        asked_prompt_tokens = sum(own.asked_prompt_tokens for own in tally.counts)
+        return Played(rows, cut_short, asked_prompt_tokens, sum(own.asked_output_tokens for own in tally.counts))
 
 
 def _lengths(traffic: Traffic) -> tuple[np.ndarray, np.ndarray]:
@@ -192,7 +262,7 @@ class _Tally:
     def __init__(self, processes: list[Process]) -> None:
         self._processes = processes
         self.counts = [Count()] * len(processes)
-        self.begun, self.ended, self.usd, self.finished = Count()
+        self.begun, self.ended, self.usd, self.finished = 0, 0, 0.0, False
 
     async def update(self, timeout_s: float, stop: bool) -> None:
         self.counts = await gather([one.call("count", stop) for one in self._processes], timeout_s)

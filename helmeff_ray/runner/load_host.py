@@ -26,6 +26,9 @@ class LoadHost(EndpointHost):
         url = urlsplit(self._worker.endpoint.url)
         return stated_limits(f"{url.scheme}://{url.netloc}{url.path.removesuffix('/v1')}", key)
 
+    def template_tokens(self) -> int:
+        return self._worker.prompts.template_tokens
+
     def prepare(self, share: "Share") -> None:
         from helmeff_ray.backends.load.client import Player  # The driver need not wait for aiohttp.
 

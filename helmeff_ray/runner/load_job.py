@@ -1,4 +1,4 @@
-"""One target's stages of load, or those of its probe. A stage is stored whole, and never played twice."""
+"""One target's stages of load, or those of its probe. A stage is stored whole, and played again only if spoilt."""
 
 import asyncio
 import itertools
@@ -7,30 +7,32 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from helmeff_ray.config.load_test import MAX_CLIENTS
 from helmeff_ray.config.schema import Config
 from helmeff_ray.errors import Stopped
 from helmeff_ray.runner.budget import Allowance
-from helmeff_ray.runner.executor import Executor, WorkerLost
+from helmeff_ray.runner.executor import Executor, Process, WorkerLost
 from helmeff_ray.runner.group import gather
 from helmeff_ray.runner.job import Ending
-from helmeff_ray.runner.load_clients import Clients, OutOfBudget, Played
+from helmeff_ray.runner.load_clients import Clients, OutOfBudget, Played, warm_up_cells
 from helmeff_ray.runner.load_host import LoadHost
 from helmeff_ray.runner.patience import GiveUp
 from helmeff_ray.runner.recorder import Recorder
 from helmeff_ray.runner.service_job import Access, ServiceJob, key_advice
 from helmeff_ray.sampling.rounds import Standing
 from helmeff_ray.serving import probe
-from helmeff_ray.serving.stage_checks import departures, is_client_limited
-from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.serving.calibration.rows import has_failed
+from helmeff_ray.serving.stage_checks import Spoilt, is_client_limited, judge, remarks, why_spoilt
+from helmeff_ray.serving.stage_outages import unexplained_failures
+from helmeff_ray.serving.stage_summary import Limits, Requests, has_status
 from helmeff_ray.store.manifest import ServerLimits, StageRecord
 from helmeff_ray.store.stages import read_stage, write_stage
 from helmeff_ray.sweep.measurement import Status
 from helmeff_ray.sweep.prompts import PromptText
-from helmeff_ray.sweep.stages import identity_of, stages_of
+from helmeff_ray.sweep.stages import PlannedStage, identity_of, stages_of
 from helmeff_ray.sweep.traffic import Stage, Traffic
 
 # What one client keeps up with easily: this many events of a stream a second, of which a request is worth this many.
@@ -40,6 +42,12 @@ _ANSWER_TIMEOUT_S = 120
 # A KV cache takes the memory that is free when its server starts, which varies a little.
 _LIMIT_TOLERANCE = 0.05
 _SPENT = "its share of the budget is spent"
+_CHECK_ATTEMPTS, _LEAST_FOR_AN_OUTAGE = 3, 10
+_LEFT_OUT = "the stage {} was left out, since a lighter one was overloaded"
+
+
+class _Outage(Exception):
+    pass
 
 
 class LoadJob(ServiceJob):
@@ -61,6 +69,9 @@ class LoadJob(ServiceJob):
         self._requests_before = self._requests_now = self._requests_expected = 0
         # The stages that were played in this start, whether or not the budget cut them short.
         self._played: set[str] = set()
+        # Whether each stage that needs no more playing was overloaded, by its name without a number.
+        self._overloaded: dict[str, bool] = {}
+        self._spoilt: list[str] = []
         stated = {name: getattr(self._load, name) for name in ServerLimits.model_fields}
         self._stated_limits = {name: value for name, value in stated.items() if value}
         self._note_limits(self._stated_limits)
@@ -78,22 +89,38 @@ class LoadJob(ServiceJob):
 
     def _next_stage(self) -> Stage | None:
         if self._source is None:
-            return probe.next_stage(self.record, self._rows_of, self._context_tokens, self._config.seed)
+            again = {name for name in self.record.stages if self._is_due_again(name)}
+            return probe.next_stage(self.record, self._rows_of, self._context_tokens, self._config.seed, again)
         return next(self._missing_stages(self._source), None)
+
+    def _is_due_again(self, name: str) -> bool:
+        """Whether an earlier start left this stage unfit to stand for the one that was asked for."""
+        if name in self._played:
+            return False
+        stored, rows = self.record.stages[name], self._rows_of(name)
+        failed_its_check = stored.purpose == "check" and has_failed(Requests.of(rows))
+        return stored.cut_short or stored.client_limited or failed_its_check or why_spoilt(stored, rows) is not None
 
     def _missing_stages(self, source: Traffic) -> Iterator[Stage]:
         """Once a stage is overloaded, a heavier one of its kind would show nothing more."""
-        lightest_overload: dict[str, float] = {}
-        for asked in stages_of(self._load, source, self._config.seed):
-            stage, weight = self._named_apart(asked), asked.concurrency or asked.rate or 0
-            stored = self.record.stages.get(stage.name)
-            if stored and (not stored.cut_short or stage.name in self._played):
-                if summarize(Requests.of(self._rows_of(stage.name)), Limits(), stored.is_open_loop)["overloaded"]:
-                    lightest_overload[stage.arrivals] = min(weight, lightest_overload.get(stage.arrivals, weight))
-            elif weight < lightest_overload.get(stage.arrivals, math.inf):
-                yield stage
-            else:
-                self.record.warn(f"the stage {stage.name} was left out, since a lighter one was overloaded")
+        lightest_overload = {"rate": math.inf, "users": math.inf}
+        for planned in stages_of(self._load, source, self._config.seed):
+            kind = "users" if planned.requests is None else "rate"
+            if planned.name not in self._overloaded and (stage := self._unless_settled(planned)):
+                if planned.load < lightest_overload[kind]:
+                    yield stage
+                elif stage.name not in self.record.stages:
+                    self.record.warn(_LEFT_OUT.format(stage.name))
+            elif self._overloaded[planned.name]:
+                lightest_overload[kind] = min(planned.load, lightest_overload[kind])
+
+    def _unless_settled(self, planned: PlannedStage) -> Stage | None:
+        stage = self._named_apart(planned.draw())
+        if stage.name not in self.record.stages or self._is_due_again(stage.name):
+            return stage
+        verdict = judge(self.record.stages[stage.name], self._rows_of(stage.name), Limits())
+        self._overloaded[planned.name] = verdict.figures["overloaded"]
+        return None
 
     def _named_apart(self, stage: Stage) -> Stage:
         """Another workload or duration at the same rate is another stage."""
@@ -118,20 +145,29 @@ class LoadJob(ServiceJob):
         )
         self._context_tokens = access.context_tokens
         try:
-            await clients.grow_to(1)
-            await self._ask_about_server(clients, access)
-            return await self._play_all(clients, access)
+            await self._ask_about_server(await clients.add(), access)
+            await self._warm_up(clients, 1)
+            await self._play_all(clients, access)
+        except _Outage as outage:
+            if self.target.served:
+                raise WorkerLost(Status.CRASHED, str(outage)) from outage
+            return Ending("failed", f"{outage}. The same command plays that stage again")
         except GiveUp as error:
             return Ending("failed", str(error))
         except OutOfBudget:
             self.sampling.stop(_SPENT)
-            return Ending("done") if self.record.stages else Ending("failed", f"{_SPENT}, before its first stage")
+            if not self.record.stages:
+                return Ending("failed", f"{_SPENT}, before its first stage")
         finally:
             self.record.warn(*clients.warnings)
             clients.kill()
+        return Ending("failed", self._spoilt[0]) if self._spoilt else Ending("done")
 
-    async def _ask_about_server(self, clients: Clients, access: Access) -> None:
-        first, endpoint = clients.processes[0], self.target.endpoint
+    async def _warm_up(self, clients: Clients, count: int) -> None:
+        await clients.grow_to(count, *warm_up_cells(self._source or probe.TYPICAL_LENGTHS, self._context_tokens))
+
+    async def _ask_about_server(self, first: Process, access: Access) -> None:
+        endpoint = self.target.endpoint
         (self._cores,) = await gather([first.call("cores")], _ANSWER_TIMEOUT_S)
         if endpoint and not endpoint.is_paid:  # A provider has no such pages.
             (stated,) = await gather([first.call("limits", access.key)], _ANSWER_TIMEOUT_S)
@@ -152,72 +188,116 @@ class LoadJob(ServiceJob):
                     "Start it as it was, or give another run_dir"
                 )
 
-    async def _play_all(self, clients: Clients, access: Access) -> Ending:
+    async def _play_all(self, clients: Clients, access: Access) -> None:
         # Reading earlier stages takes a while, in which other targets' clients must still be served.
         while stage := await asyncio.to_thread(self._next_stage):
-            if self._allowance.minutes and self._seconds_played() + stage.seconds > 60 * self._allowance.minutes:
+            if self._allowance.minutes and self._seconds_with(stage) > 60 * self._allowance.minutes:
                 self.sampling.stop(f"budget.minutes leaves no room for the stage {stage.name}")
-                break
+                return
+            # What is stored is replaced only by a stage that can be as long, or longer if it was cut short.
             earlier = self.record.stages.get(stage.name)
-            if earlier and not clients.can_afford_more(stage, earlier.requests):
+            if earlier and not clients.can_afford_more(stage, earlier.requests - (not earlier.cut_short)):
                 raise OutOfBudget
             try:
                 played, count = await self._play(clients, stage)
-                if pc.any(pc.not_equal(played.rows["status"], Status.OK.value)).as_py():
-                    await access.require_alive()
-            except (WorkerLost, asyncio.CancelledError):
-                if self.record.state != "stopped":
+                record = self._record_of(stage, played, count)
+                spoilt = await asyncio.to_thread(why_spoilt, record, played.rows)
+                await self._require_no_outage(clients, access, stage, played.rows, spoilt)
+            except (WorkerLost, _Outage, asyncio.CancelledError) as error:
+                if self.record.state != "stopped" and (self.target.served or not isinstance(error, _Outage)):
                     self.record.warn(f"its server or a client was lost in the stage {stage.name}, which began again")
                 raise
             if played.cut_short and stage.purpose != "load":
                 raise OutOfBudget
-            self._store(stage, played, count)
+            self._store(stage.name, record, played.rows)
+            self._note_if_spoilt(stage, record, spoilt)
             if played.cut_short:
                 raise OutOfBudget
-            if Status.REFUSED.value in played.rows["status"].unique().to_pylist():
-                return Ending("failed", f"it refused requests in the stage {stage.name}")
-        return Ending("done")
 
-    def _seconds_played(self) -> float:
-        return sum(stage.seconds or 0 for stage in self.record.stages.values())
+    async def _require_no_outage(
+        self, clients: Clients, access: Access, stage: Stage, rows: pa.Table, spoilt: Spoilt | None
+    ) -> None:
+        """A stage that met one says nothing about the server's capacity, and is not stored."""
+        requests = Requests.of(rows)
+        if requests.failed.any():
+            await access.require_alive()
+        if (refused := has_status(rows, Status.REFUSED)).any():
+            error = rows["error"][int(refused.argmax())].as_py()
+            raise GiveUp(f"it refused requests in the stage {stage.name}: {error}")
+        if spoilt and (spoilt.kind == "outage" or _is_all_errors(rows)):
+            raise _Outage(f"an outage in the stage {stage.name}: {spoilt.evidence}")
+        # A server that went down near the end leaves too few failures to tell from chance.
+        suspect = unexplained_failures(rows, requests)
+        ended_badly = suspect[-1] or suspect[np.argmax(requests.ended_at)]
+        if ended_badly and (error := await clients.why_down()):
+            raise _Outage(f"an outage in the stage {stage.name}: the server no longer answers ({error})")
+
+    def _note_if_spoilt(self, stage: Stage, record: StageRecord, spoilt: Spoilt | None) -> None:
+        """Such a stage fails its target, once the other stages of a load test have been played."""
+        if stage.purpose == "load" and spoilt:
+            self._spoilt.append(f"the stage {stage.name} does not count, since {spoilt}")
+        elif spoilt and spoilt.kind == "lighter":
+            raise GiveUp(
+                f"the stage {stage.name} does not count, since {spoilt}. If the server truncates long prompts, "
+                f"raise its context, or state it as model.{self.target.model}.context_tokens"
+            )
+        elif record.client_limited and stage.purpose == "check":
+            raise GiveUp("the client fell behind in every try of the probe's check. Resume on a quieter machine")
+
+    def _seconds_with(self, stage: Stage) -> float:
+        return stage.seconds + sum(one.seconds or 0 for name, one in self.record.stages.items() if name != stage.name)
 
     async def _play(self, clients: Clients, stage: Stage) -> tuple[Played, int]:
-        """A stage that its clients could not keep up with is played again by more, if that costs no money."""
+        """A stage that its clients could not keep up with is played again by more, if that costs no money.
+
+        A probe has no result without its check, so that gets a few tries in any case.
+        """
         most = self._load.clients or min(MAX_CLIENTS, max(1, self._cores // 2))
         count = self._load.clients or min(most, _clients_needed(stage))
         is_free = not (self.target.endpoint and self.target.endpoint.is_paid)
+        tries_left = _CHECK_ATTEMPTS if stage.purpose == "check" and is_free else 1
         self._requests_expected = 0 if stage.concurrency else len(stage.traffic)
         while True:
-            await clients.grow_to(count)
+            await self._warm_up(clients, count)
             played = await clients.play(stage, count, on_rows=partial(setattr, self, "_requests_now"))
-            if count >= most or not (is_free and _is_client_limited(stage, played)) or played.cut_short:
+            tries_left -= 1
+            may_retry = (is_free and count < most) or tries_left > 0
+            if played.cut_short or not (may_retry and _is_client_limited(stage, played)):
                 return played, count
             count = min(most, 2 * count)
 
-    def _store(self, stage: Stage, played: Played, clients: int) -> None:
+    def _record_of(self, stage: Stage, played: Played, clients: int) -> StageRecord:
         rows = played.rows
-        seconds = rows["arrival_s"][-1].as_py() if played.cut_short else stage.seconds
+        answered = int(has_status(rows, Status.OK).sum())
         record = StageRecord(
             arrivals=stage.arrivals,
             purpose=stage.purpose,
             rate=stage.rate,
             concurrency=stage.concurrency,
-            seconds=seconds,
+            seconds=rows["arrival_s"][-1].as_py() if played.cut_short else stage.seconds,
             shared_prefix=stage.shared_prefix,
             asked=identity_of(stage),
+            asked_prompt_tokens=played.asked_prompt_tokens / answered if answered else None,
+            asked_output_tokens=played.asked_output_tokens / answered if answered else None,
             client_limited=_is_client_limited(stage, played),
             clients=clients,
             cut_short=played.cut_short,
-            warnings=[self._secrets.out_of(warning) for warning in departures(stage, rows)],
         )
+        record.warnings = [self._secrets.out_of(remark) for remark in remarks(record, rows)]
+        return record
+
+    def _store(self, name: str, record: StageRecord, rows: pa.Table) -> None:
         try:
-            write_stage(self._writer.run_dir, self.target.name, stage.name, record, [self._without_secrets(rows)])
-            self.record.stages[stage.name] = record
+            if self.record.stages.pop(name, None):
+                self._writer.flush()  # Or a crash could leave the old record beside the new file.
+            write_stage(self._writer.run_dir, self.target.name, name, record, [self._without_secrets(rows)])
+            self.record.stages[name] = record
+            self.record.warnings = [warning for warning in self.record.warnings if warning != _LEFT_OUT.format(name)]
             self._writer.flush()
         except OSError as error:
             raise Stopped(f"Cannot write to {self._writer.run_dir}: {error.strerror}.") from error
         self._writer.added_rows = True
-        self._played.add(stage.name)
+        self._played.add(name)
         self._requests_before += len(rows)
         self._requests_now = self._requests_expected = 0
 
@@ -225,6 +305,14 @@ class LoadJob(ServiceJob):
         errors = rows["error"].combine_chunks().dictionary_encode()
         cleaned = pa.array([self._secrets.out_of(error) for error in errors.dictionary.to_pylist()], pa.string())
         return rows.drop_columns("error").append_column("error", cleaned.take(errors.indices))
+
+
+def _is_all_errors(rows: pa.Table) -> bool:
+    """Whether the server neither answered nor declined any request."""
+    return (
+        len(rows) >= _LEAST_FOR_AN_OUTAGE
+        and not has_status(rows, Status.OK, Status.RATE_LIMITED, Status.REJECTED).any()
+    )
 
 
 def _is_client_limited(stage: Stage, played: Played) -> bool:

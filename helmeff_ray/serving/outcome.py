@@ -16,7 +16,9 @@ def probe_row(run_dir: Path, name: str, record: TargetRecord) -> tuple[dict[str,
     """The row that `+sweep=serving` prints, and warnings. Where the model does not hold, it has no constants."""
     calibration = calibration_of(run_dir, name, record)
     server = calibration.server if calibration.holds else None
-    row: dict[str, Any] = {"target": name, "holds": calibration.holds}
+    # A probe that has not passed its check has no verdict yet.
+    is_unchecked = calibration.holds and calibration.check_error is None
+    row: dict[str, Any] = {"target": name, "holds": None if is_unchecked else calibration.holds}
     row |= {"check_error": calibration.check_error, "fit_error": calibration.fit_error}
     for limit in Bounds._fields:
         value = getattr(server.bounds, limit) if server else math.inf
@@ -26,6 +28,7 @@ def probe_row(run_dir: Path, name: str, record: TargetRecord) -> tuple[dict[str,
     row |= {f"delay_{key}": getattr(server.delay, key) if server else None for key in Delay._fields}
     row["problem"] = calibration.problem
     warnings = [*calibration.notes, *assumed_limits(calibration), *_unknown_limits(calibration)]
+    warnings += ["the probe has no usable check yet; the same command plays it"] * is_unchecked
     return row, warnings + [f"nothing can be simulated: {calibration.problem}"] * (not calibration.holds)
 
 

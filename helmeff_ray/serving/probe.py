@@ -1,7 +1,7 @@
 """The stages of `+sweep=serving`. Each is sized by the speed that those before it showed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -38,6 +38,8 @@ _LEAST_STEADY = 16
 _UNHINDERED_SHARE = 0.7
 _LADDER_RATIO, _MOST_RUNGS = 1.6, 14
 
+# For the warm-up of its clients.
+TYPICAL_LENGTHS = Traffic(np.array([_MEDIUM_PROMPT]), np.array([32]))
 MOST_REQUESTS = 8 + 4 * _MOST_RUNGS + 2 * _SMALL_CROWD + _LARGEST_CROWD + sum(_MOST_IN_A_STAGE.values())
 # Prompts and outputs together.
 MOST_TOKENS = (
@@ -51,10 +53,17 @@ MOST_TOKENS = (
 
 
 def next_stage(
-    record: TargetRecord, rows_of: Callable[[str], pa.Table], context_tokens: int | None, seed: int
+    record: TargetRecord,
+    rows_of: Callable[[str], pa.Table],
+    context_tokens: int | None,
+    seed: int,
+    again: Collection[str] = (),
 ) -> Stage | None:
-    """None once the check is played, or when the server answered nothing in a stage that the rest is sized by."""
-    rows = {done: rows_of(done) for done in _BUILDERS if done in record.stages}
+    """None once the check is played, or when the server answered nothing in a stage that the rest is sized by.
+
+    The stored stages that `again` names count as missing.
+    """
+    rows = {done: rows_of(done) for done in _BUILDERS if done in record.stages and done not in again}
     seen = {done: Requests.of(table) for done, table in rows.items()}
     if any(not seen[done].ok.any() for done in (_PACE, _ALONE, _FEW) if done in seen):
         return None
@@ -97,9 +106,9 @@ class _Known:
     @property
     def prompt_tokens_per_s(self) -> float:
         """The best that was seen, alone or in a burst."""
-        rates = [(one.prompt_tokens / _waits(one))[one.ok].max() for one in self.answered(_PACE, _ALONE)]
+        rates = [(one.prompt_tokens / one.wait_s)[one.ok].max() for one in self.answered(_PACE, _ALONE)]
         bursts = self.answered(_MEDIUM, _LONG)
-        return float(max(rates + [one.prompt_tokens[one.ok].sum() / _waits(one)[one.ok].max() for one in bursts]))
+        return float(max(rates + [one.prompt_tokens[one.ok].sum() / one.wait_s[one.ok].max() for one in bursts]))
 
     @property
     def crowded_token_s(self) -> float:
@@ -127,10 +136,6 @@ class _Known:
     def burst(self, count: int, prompt: int, shortest: int, longest: int) -> Stage:
         """Its outputs are staggered, so that it drains through every batch size."""
         return self.stage(prompt, np.linspace(shortest, longest, count).round())
-
-
-def _waits(requests: Requests) -> np.ndarray:
-    return np.where(np.isnan(requests.first_token_s), requests.runtime_s, requests.first_token_s)
 
 
 def _ladder(longest: int) -> np.ndarray:
@@ -199,7 +204,7 @@ def _full(known: _Known) -> Stage | None:
     burst = known.seen[_LONG]
     if known.limits.kv_cache_tokens or not burst.ok.all():
         return None
-    waits = _waits(burst)
+    waits = burst.wait_s
     if burst.prompt_tokens.sum() / waits.max() < _UNHINDERED_SHARE * known.prompt_tokens_per_s:
         return None
     # The first must still be running when the last is let in. Its stream tells how many steps a prompt takes.
@@ -242,7 +247,7 @@ def _mixed(known: _Known) -> Stage:
 
 
 def _most_running(burst: Requests) -> int:
-    began, ended = (burst.arrival_s + _waits(burst))[burst.ok], (burst.arrival_s + burst.runtime_s)[burst.ok]
+    began, ended = (burst.arrival_s + burst.wait_s)[burst.ok], (burst.arrival_s + burst.runtime_s)[burst.ok]
     return int(((began[:, None] >= began) & (began[:, None] <= ended)).sum(axis=1).max())
 
 

@@ -1,8 +1,10 @@
-"""Whether a measured stage is what was asked for."""
+"""Whether a stored stage is the one that was asked for. Every verb that uses a stage takes its verdict from here."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,18 +12,127 @@ import pyarrow.compute as pc
 
 from helmeff_ray import units
 from helmeff_ray.analysis.fits.samples import Floats
+from helmeff_ray.serving.stage_outages import outage_in
+from helmeff_ray.serving.stage_summary import Limits, Requests, has_status, share_within, summarize
+from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.sweep.measurement import Status
-from helmeff_ray.sweep.traffic import Stage
 
 ON_TIME_S = 0.005
 # Lateness matters where it is this share of a request's wait, in more requests than a 95th percentile passes over.
 _TELLING_SHARE_OF_WAIT, _MOST_LATE_SHARE, _LEAST_LATE_REQUESTS = 0.1, 0.03, 3
-# Of the lengths that were asked for, and of the prompt tokens that were meant to be in a cache or not.
-_LENGTH_TOLERANCE, _CACHE_TOLERANCE = 0.1, 0.1
+# How far the lengths, the rate and the concurrency may fall short of those that were asked for.
+LENGTH_TOLERANCE, _RATE_TOLERANCE, _CONCURRENCY_TOLERANCE = 0.03, 0.05, 0.1
+# Prompts grow by whole words, which a small tokenizer may split.
+_PROMPT_SLACK_TOKENS = 4
+# In standard errors, where lengths or arrivals were drawn at random about the mean that was asked for.
+_SAMPLING_SLACK = 3
+# Of the prompt tokens that were meant to be in a cache or not.
+_CACHE_TOLERANCE = 0.1
 _LONGEST_ERROR = 160
 # 20,000 tokens a second for one request: several times what any server gives.
 _QUICKEST_TOKEN_S = 5e-5
 BUFFERED = "most of its streams arrived at once, as through a buffering proxy"
+_HEADINGS = {"outage": "it met an outage", "lighter": "it was lighter than asked", "unanswered": "it got no reply"}
+
+
+class Spoilt(NamedTuple):
+    """Why a stage does not count as the one that was asked for."""
+
+    kind: Literal["outage", "lighter", "unanswered"]
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"{_HEADINGS[self.kind]}: {self.evidence}"
+
+
+class Verdict(NamedTuple):
+    # The columns of `stages`, or as many of them as are known.
+    figures: dict[str, Any]
+    spoilt: Spoilt | None
+
+
+def judge(record: StageRecord, rows: pa.Table, limits: Limits) -> Verdict:
+    """`rows` is empty for a stage of which only a summary is known."""
+    spoilt, figures = why_spoilt(record, rows), dict[str, Any](record.summary)
+    if len(rows):
+        requests = Requests.of(rows)
+        figures = summarize(requests, limits, record.is_open_loop, record.rate) | _mean_lengths(requests)
+        figures["interrupted"] = int(requests.interrupted.sum())
+        if spoilt and spoilt.kind != "lighter":
+            # Only a rate limit can refuse every request and still be the answer of a working server.
+            figures["overloaded"] = bool(has_status(rows, Status.RATE_LIMITED).all())
+            figures |= {"requests_per_s": None, "output_tokens_per_s": None}
+        if spoilt:
+            figures["share_within_limits"] = None
+        elif is_buffered(figures):  # Its TPOT would pass any limit, so it is judged as if it had no streams.
+            figures["share_within_limits"] = share_within(
+                replace(requests, first_token_s=np.full(len(rows), np.nan)), limits
+            )
+    return Verdict(figures | {"spoilt": spoilt and spoilt.kind}, spoilt)
+
+
+def why_spoilt(record: StageRecord, rows: pa.Table) -> Spoilt | None:
+    if not len(rows):
+        shortfalls = list(_short_lengths(record, record.summary, record.requests))
+    else:
+        rows = rows.select([name for name in rows.column_names if name != "token_times_s"]).sort_by("arrival_s")
+        requests = Requests.of(rows)
+        if not requests.ok.any():
+            return Spoilt("unanswered", _failures(rows) or "every request was interrupted")
+        if outage := outage_in(rows, requests):
+            return Spoilt("outage", outage)
+        shortfalls = [*_short_lengths(record, _mean_lengths(requests), requests.ok.sum())]
+        shortfalls += filter(None, [_short_rate(record, rows), _short_concurrency(record, requests)])
+    return Spoilt("lighter", "; ".join(shortfalls)) if shortfalls else None
+
+
+def _mean_lengths(requests: Requests) -> dict[str, float | None]:
+    figures: dict[str, float | None] = {}
+    for name in ("prompt_tokens", "output_tokens"):
+        tokens = getattr(requests, name)
+        tokens = tokens[requests.ok & ~np.isnan(tokens)]
+        figures[name] = float(tokens.mean()) if len(tokens) else None
+        figures[f"{name}_std"] = float(tokens.std()) if len(tokens) else None
+    return figures
+
+
+def _short_lengths(record: StageRecord, figures: Mapping[str, float | None], count: int) -> Iterator[str]:
+    sides = (
+        ("prompts", "prompt_tokens", record.asked_prompt_tokens, _PROMPT_SLACK_TOKENS),
+        ("replies", "output_tokens", record.asked_output_tokens, 0),
+    )
+    for words, name, asked, least_slack in sides:
+        if asked is None or (got := figures.get(name)) is None:
+            continue
+        slack = max(least_slack, LENGTH_TOLERANCE * asked)
+        if not record.was_played_here:  # Another tool states the mean that it drew from, not the mean that it drew.
+            slack += _SAMPLING_SLACK * (figures.get(f"{name}_std") or 0) / math.sqrt(max(count, 1))
+        if got < asked - slack:
+            yield f"its {words} have {_tokens(got)} tokens on average, for {_tokens(asked)} asked"
+
+
+def _tokens(mean: float) -> str:
+    return f"{mean:,.0f}" if mean >= 100 else f"{mean:.3g}"
+
+
+def _short_rate(record: StageRecord, rows: pa.Table) -> str | None:
+    gaps_s = np.diff(np.sort(pc.coalesce(rows["sent_s"], rows["arrival_s"]).to_numpy()))
+    if not (record.rate and record.is_open_loop and gaps_s.any()):
+        return None
+    sent_per_s, burstiness = 1 / gaps_s.mean(), max(1, gaps_s.std() / gaps_s.mean())
+    if sent_per_s >= record.rate * (1 - _RATE_TOLERANCE - _SAMPLING_SLACK * burstiness / math.sqrt(len(gaps_s))):
+        return None
+    return f"its client sent {units.figure(sent_per_s)} requests a second, for {units.figure(record.rate)} asked"
+
+
+def _short_concurrency(record: StageRecord, requests: Requests) -> str | None:
+    if record.arrivals != "users" or not record.concurrency or record.cut_short:
+        return None
+    ended = np.searchsorted(np.sort(requests.ended_at), requests.arrival_s)
+    most = int((np.arange(1, len(ended) + 1) - ended).max())
+    if most >= (1 - _CONCURRENCY_TOLERANCE) * record.concurrency:
+        return None
+    return f"at most {most:,} requests were in flight, for a concurrency of {record.concurrency:,} asked"
 
 
 def lateness_s(rows: pa.Table) -> Floats:
@@ -29,40 +140,36 @@ def lateness_s(rows: pa.Table) -> Floats:
 
 
 def is_client_limited(rows: pa.Table) -> bool:
+    """A request that failed at once has no wait for its lateness to distort, so only answered ones are judged."""
     waits_s = pc.coalesce(rows["first_token_s"], rows["runtime_s"]).to_numpy()
-    late = lateness_s(rows) > np.maximum(ON_TIME_S, _TELLING_SHARE_OF_WAIT * waits_s)
-    was_not_sent = pc.any(pc.equal(rows["status"], Status.ERROR.value)).as_py()
+    late = has_status(rows, Status.OK) & (lateness_s(rows) > np.maximum(ON_TIME_S, _TELLING_SHARE_OF_WAIT * waits_s))
+    was_not_sent = has_status(rows, Status.ERROR).any()
     return bool(was_not_sent or (late.mean() > _MOST_LATE_SHARE and late.sum() >= _LEAST_LATE_REQUESTS))
 
 
 def is_buffered(figures: Mapping[str, Any]) -> bool:
     """`figures` are a stage's summary, or as much of it as is known."""
     token_s = figures.get("token_p50_s", figures.get("token_mean_s"))
-    return token_s is not None and 0 <= token_s < _QUICKEST_TOKEN_S and figures.get("output_tokens", 2) > 1
+    return token_s is not None and 0 <= token_s < _QUICKEST_TOKEN_S and (figures.get("output_tokens") or 2) > 1
 
 
-def departures(stage: Stage, rows: pa.Table) -> Iterator[str]:
-    failed = rows.filter(pc.not_equal(rows["status"], Status.OK.value))
-    good = rows.filter(pc.equal(rows["status"], Status.OK.value)) if len(failed) else rows
-    if len(failed):
-        counts = ", ".join(
-            f"{count:,} {status}" for status, count in Counter(failed["status"].to_pylist()).most_common()
-        )
-        yield f"{len(failed):,} of {len(rows):,} requests failed ({counts}), first with: {_first_error(failed)}"
-    if not len(good):
-        return
-    if len(good) == len(rows):
-        asked = stage.traffic.output_tokens[: len(rows)].mean()
-        if (got := pc.mean(good["output_tokens"]).as_py()) < (1 - _LENGTH_TOLERANCE) * asked and not stage.concurrency:
-            yield f"its replies have {got:,.0f} tokens on average, for {asked:,.0f} asked, so the load was lighter"
-    if good["first_token_s"].null_count == len(good):
-        yield "its replies were not streamed, so they have no first-token time"
+def remarks(record: StageRecord, rows: pa.Table) -> Iterator[str]:
+    """What else a reader should know of a stage that was just played."""
+    yield from filter(None, [_failures(rows)])
+    good = rows.select(["first_token_s", "cached_tokens", "prompt_tokens"]).filter(has_status(rows, Status.OK))
+    if len(good) and good["first_token_s"].null_count == len(good):
+        yield "its replies were not streamed, so their whole latency is held against the TTFT and TPOT limits"
     if good["cached_tokens"].null_count < len(good):
         cached = pc.sum(good["cached_tokens"]).as_py() / pc.sum(good["prompt_tokens"]).as_py()
-        if abs(cached - stage.shared_prefix) > _CACHE_TOLERANCE:
-            shared = units.percent(stage.shared_prefix)
+        if abs(cached - record.shared_prefix) > _CACHE_TOLERANCE:
+            shared = units.percent(record.shared_prefix)
             yield f"{units.percent(cached)} of its prompt tokens came from a cache, where {shared} were shared"
 
 
-def _first_error(failed: pa.Table) -> str:
-    return str(failed["error"][0].as_py() or "")[:_LONGEST_ERROR].rstrip(".")
+def _failures(rows: pa.Table) -> str | None:
+    failed = rows.select(["status", "error"]).filter(~has_status(rows, Status.OK, Status.INTERRUPTED))
+    if not len(failed):
+        return None
+    counts = ", ".join(f"{count:,} {status}" for status, count in Counter(failed["status"].to_pylist()).most_common())
+    error = str(failed["error"][0].as_py() or "")[:_LONGEST_ERROR].rstrip(".")
+    return f"{len(failed):,} of {len(rows):,} requests failed ({counts})" + f", first with: {error}" * bool(error)

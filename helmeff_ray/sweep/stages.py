@@ -1,7 +1,10 @@
 """A load test's keys become its stages."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,22 +22,45 @@ def traffic_of_grid(cells: Sequence[Cell]) -> Traffic:
     return Traffic(np.array([cell.prompt_tokens for cell in cells]), np.array([cell.output_tokens for cell in cells]))
 
 
-def stages_of(load: LoadTest, source: Traffic, seed: int) -> Iterator[Stage]:
-    """One at a time, since each may be large. Every target gets the same requests."""
-    source = Traffic(source.prompt_tokens, np.maximum(source.output_tokens, 1), source.arrival_s, source.counts)
+class PlannedStage(NamedTuple):
+    """A stage whose requests are not drawn yet. All the stages of a sweep may not fit in memory together."""
+
+    name: str
+    seconds: float
+    # Its rate, or its number of users.
+    load: float
+    # None for users, who send as fast as they are answered.
+    requests: int | None
+    # Every request of the stage has the lengths of one of these.
+    lengths: Traffic
+    draw: Callable[[], Stage]
+
+
+def stages_of(load: LoadTest, source: Traffic, seed: int) -> Iterator[PlannedStage]:
+    """Every target gets the same requests."""
+    source = replace(source, output_tokens=np.maximum(source.output_tokens, 1))
     seconds, share = load.seconds or DEFAULT_SECONDS, load.shared_prefix
     suffix = f"-prefix{share:g}" if share else ""
+
+    def at_rate(name: str, rate: float) -> Stage:
+        traffic = source.at_rate(rate, seconds, _chance(seed, name), constant=load.arrivals == "constant")
+        return Stage(name, load.arrivals, traffic, seconds, rate=rate, shared_prefix=share)
+
+    def of_users(name: str, users: int) -> Stage:
+        traffic = source.drawn(_USERS_REQUESTS, _chance(seed, name))
+        return Stage(name, "users", traffic, seconds, concurrency=users, shared_prefix=share)
+
     for rate in load.rate or ():
         name = f"{load.arrivals}-{rate:g}{suffix}"
         _require_bounded(name, rate * seconds)
-        traffic = source.at_rate(rate, seconds, _chance(seed, name), constant=load.arrivals == "constant")
-        yield Stage(name, load.arrivals, traffic, seconds, rate=rate, shared_prefix=share)
+        yield PlannedStage(name, seconds, rate, max(1, round(rate * seconds)), source, partial(at_rate, name, rate))
     for users in load.concurrency or ():
         name = f"users-{users}{suffix}"
-        traffic = source.drawn(_USERS_REQUESTS, _chance(seed, name))
-        yield Stage(name, "users", traffic, seconds, concurrency=users, shared_prefix=share)
+        yield PlannedStage(name, seconds, users, None, source, partial(of_users, name, users))
     for speed in load.speed or (1,) if load.plays_trace else ():
-        yield _trace_stage(f"trace-{speed:g}x{suffix}", load, source, speed)
+        stage = _trace_stage(f"trace-{speed:g}x{suffix}", load, source, speed)
+        requests = stage.traffic
+        yield PlannedStage(stage.name, stage.seconds, stage.rate or 0, len(requests), requests, partial(replace, stage))
 
 
 def _chance(seed: int, name: str) -> np.random.Generator:

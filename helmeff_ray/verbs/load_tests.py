@@ -4,7 +4,7 @@ import asyncio
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from helmeff_ray.config.schema import Config
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.traffic import read_traffic
 from helmeff_ray.runner.driver import JobFactory
-from helmeff_ray.runner.load_clients import WARM_UP_PROMPTS
+from helmeff_ray.runner.load_clients import warm_up_cells
 from helmeff_ray.runner.load_job import LoadJob
 from helmeff_ray.sampling.forecast import Forecast
 from helmeff_ray.serving import probe
@@ -22,9 +22,9 @@ from helmeff_ray.serving.outcome import probe_row
 from helmeff_ray.serving.stage_summary import Limits
 from helmeff_ray.store.manifest import Manifest
 from helmeff_ray.sweep.cells import Cell, grid_cells
-from helmeff_ray.sweep.stages import identity_of, stages_of, traffic_of_grid
+from helmeff_ray.sweep.stages import PlannedStage, identity_of, stages_of, traffic_of_grid
 from helmeff_ray.sweep.target import Target
-from helmeff_ray.sweep.traffic import Stage, Traffic
+from helmeff_ray.sweep.traffic import Traffic
 from helmeff_ray.verbs.stages import stage_rows, stage_table
 from helmeff_ray.verbs.tables import table_of, warn_once
 
@@ -78,13 +78,13 @@ def _read_once(
         raise InputError(str(error).replace("--column ", "load.columns.")) from error
 
 
-def _stages(config: Config) -> list[Stage]:
+def _stages(config: Config) -> Iterator[PlannedStage]:
     source, _ = _source(config)
-    return list(stages_of(config.load, source, config.seed)) if config.load and source else []
+    return stages_of(config.load, source, config.seed) if config.load and source else iter(())
 
 
-def _past_the_context(target: Target, stage: Stage) -> str | None:
-    lengths = stage.traffic.prompt_tokens + stage.traffic.output_tokens
+def _past_the_context(target: Target, stage: PlannedStage) -> str | None:
+    lengths = stage.lengths.prompt_tokens + stage.lengths.output_tokens
     too_long = lengths > (target.context_tokens or math.inf)
     if too_long.all():
         raise InputError(f"{target.name}: every request is longer than its context of {target.context_tokens} tokens.")
@@ -97,24 +97,28 @@ def forecast(target: Target, config: Config) -> Forecast:
     """Users send as fast as they are answered, so only a budget, or the limit of a stage, bounds them."""
     if target.skip_reason or target.error:
         return Forecast(0, 0)
-    endpoint, stages = target.endpoint, _stages(config)
+    endpoint, (source, _) = target.endpoint, _source(config)
     price = endpoint if endpoint and endpoint.price else None
-    requests, usd = 0, 0.0
-    if not stages:
+    requests, usd, seconds = 0, 0.0, 0.0
+    if source is None:
         each = math.ceil(probe.MOST_TOKENS / probe.MOST_REQUESTS)
         requests, usd = probe.MOST_REQUESTS, probe.MOST_REQUESTS * price.most_usd(Cell(each, each)) if price else 0.0
-    for stage in stages:
-        count = int(min(MAX_REQUESTS_A_STAGE, config.budget.requests or math.inf)) if stage.concurrency else 0
-        requests += count or len(stage.traffic)
-        if price:
-            each_usd = price.most_usd_of(stage.traffic.prompt_tokens, stage.traffic.output_tokens)
-            usd += float(count * each_usd.max() if count else each_usd.sum())
-    usd += sum(price.most_usd(Cell(length, length)) for length in WARM_UP_PROMPTS) if price else 0.0
+        seconds = _USUAL_PROBE_S
+    for stage in _stages(config):
+        count = stage.requests or int(min(MAX_REQUESTS_A_STAGE, config.budget.requests or math.inf))
+        requests, seconds = requests + count, seconds + stage.seconds
+        if price and usd < (config.budget.usd or math.inf):
+            traffic = stage.draw().traffic
+            each_usd = price.most_usd_of(traffic.prompt_tokens, traffic.output_tokens)
+            usd += float(each_usd.sum() if stage.requests else count * each_usd.max())
+    warm_ups = warm_up_cells(source or probe.TYPICAL_LENGTHS, target.context_tokens)
+    # Each may be sent twice, where the server counts tokens otherwise.
+    usd += 2 * sum(price.most_usd(cell, calibrated=False) for cell in warm_ups) if price else 0.0
     return Forecast(
         int(min(requests, config.budget.requests or math.inf)),
-        len(WARM_UP_PROMPTS),
+        len(warm_ups),
         min(usd, config.budget.usd or math.inf) if price else None,
-        seconds=sum(stage.seconds for stage in stages) or _USUAL_PROBE_S,
+        seconds=seconds,
     )
 
 
@@ -122,7 +126,8 @@ def outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config)
     """The stages that this sweep asks for, and not others that the folder may hold."""
     assert config.load is not None
     limits = Limits(config.load.first_token_s, config.load.token_s)
-    asked = {(stage.name, identity_of(stage)) for stage in _stages(config)}
+    played = {stage.partition("#")[0] for name in names for stage in manifest.targets[name].stages}
+    asked = {(stage.name, identity_of(stage.draw())) for stage in _stages(config) if stage.name in played}
     rows = []
     for name in names:
         record = manifest.targets[name]

@@ -8,11 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.errors import InputError, suggest
-from helmeff_ray.serving.stage_checks import BUFFERED, is_buffered, lateness_s
-from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.serving.stage_checks import BUFFERED, Spoilt, is_buffered, judge, lateness_s
+from helmeff_ray.serving.stage_summary import Limits
 from helmeff_ray.store.manifest import StageRecord, TargetRecord, read_manifest
 from helmeff_ray.store.stages import read_stage
-from helmeff_ray.sweep.measurement import Status
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
 _CLIENT_LIMITED = "the client could not keep its schedule, so these times are partly its own; see load.clients"
@@ -57,34 +56,37 @@ def stage_rows(
         row = {"target": target, "stage": name} | stage.model_dump(
             include={"arrivals", "rate", "concurrency", "seconds"}
         )
-        row |= _figures(read_stage(run_dir, stage), stage, limits) if stage.file else dict(stage.summary)
+        requests = read_stage(run_dir, stage)
+        figures, spoilt = judge(stage, requests, limits)
+        row |= figures | (_client_and_cache(requests) if stage.file else {})
         row |= stage.model_dump(include={"shared_prefix", "client_limited", "clients", "cut_short"})
+        row |= stage.model_dump(include={"asked_prompt_tokens", "asked_output_tokens"})
         rows.append(row | {"caveat": record.caveat})
-        notes += [(f"{target} {name}", note) for note in _notes(stage, row)]
+        notes += [(f"{target} {name}", note) for note in _notes(stage, row, spoilt)]
     warn_once(notes)
     return rows
 
 
-def _figures(rows: pa.Table, stage: StageRecord, limits: Limits) -> dict[str, Any]:
-    figures = summarize(Requests.of(rows), limits, stage.is_open_loop)
+def _client_and_cache(rows: pa.Table) -> dict[str, Any]:
     sent = rows.select(["arrival_s", "sent_s"]).drop_null()
     cached, prompt = (pc.sum(rows[name]).as_py() for name in ("cached_tokens", "prompt_tokens"))
-    good = rows.select(["prompt_tokens", "output_tokens"]).filter(pc.equal(rows["status"], Status.OK.value))
-    for name in ("prompt_tokens", "output_tokens"):
-        figures |= {name: pc.mean(good[name]).as_py(), f"{name}_std": pc.stddev(good[name]).as_py()}
-    return figures | {
+    return {
         "late_p99_s": float(np.percentile(lateness_s(sent), 99)) if len(sent) else None,
         "cached_share": cached / prompt if cached is not None and prompt else None,
         "cost_usd": pc.sum(rows["cost_usd"]).as_py(),
     }
 
 
-def _notes(stage: StageRecord, row: dict[str, Any]) -> Iterator[str]:
+def _notes(stage: StageRecord, row: dict[str, Any], spoilt: Spoilt | None) -> Iterator[str]:
     yield from stage.warnings
+    if spoilt:
+        yield f"it does not count, since {spoilt}"
+    elif stage.file and row["requests_per_s"] is None:
+        yield "it is shorter than one of its requests, so it cannot show its throughput or whether the server kept up"
     if stage.client_limited:
         yield _CLIENT_LIMITED
     if is_buffered(row):
-        yield f"{BUFFERED}, so its first-token times are too long and its times per token too short"
+        yield f"{BUFFERED}, so its whole latency is held against the TTFT and TPOT limits"
     if row.get("overloaded") and stage.is_open_loop:
         yield _OVERLOADED
     if stage.cut_short:

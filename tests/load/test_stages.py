@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.dataset
 import pytest
 
+from helmeff_ray.store.manifest import read_manifest
 from tests.support import batching_server
 from tests.support.batching_server import Behaviour
 from tests.support.commands import finish, manifest, rows, start, wait_for
@@ -31,12 +32,18 @@ def test_stages_are_stored_apart_from_trials_and_never_repeated(cli, tmp_path):
             *at(provider.url),
             "load.rate=[20,40]",
             "load.token_s=9",
+            "load.clients=1",
             f"run_dir={tmp_path}",
             "--format",
             "json",
         ]
         table = cli(*words).json
-        sent = len(provider.seen)
+        # On a busy machine a stage may be client-limited, and a resume would play that again.
+        stored = read_manifest(tmp_path)
+        for stage in stored.targets["api"].stages.values():
+            stage.client_limited = False
+        stored.write(tmp_path)
+        table, sent = [row | {"client_limited": False} for row in table], len(provider.seen)
         assert cli(*words).json == table and len(provider.seen) == sent == 2 + 10 + 20
     assert [(row["stage"], row["rate"], row["requests"], row["share_within_limits"]) for row in table] == [
         ("poisson-20", 20, 10, 1), ("poisson-40", 40, 20, 1)
@@ -165,10 +172,10 @@ def test_a_finished_stage_survives_and_the_broken_one_is_played_again(cli, tmp_p
         assert finish(driver).code in (75, -signal.SIGKILL)
         first = load_rows(tmp_path)
         assert list(manifest(tmp_path)["targets"]["api"]["stages"]) == ["poisson-5"]
+        is_due_again = manifest(tmp_path)["targets"]["api"]["stages"]["poisson-5"]["client_limited"]
         assert cli(*words).code == 0
-    assert [row for row in load_rows(tmp_path) if row["stage"] == "poisson-5"] == first and len(
-        load_rows(tmp_path)
-    ) == 30
+    assert ([row for row in load_rows(tmp_path) if row["stage"] == "poisson-5"] == first) != is_due_again
+    assert len(load_rows(tmp_path)) == 30
 
 
 @pytest.mark.cluster

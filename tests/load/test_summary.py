@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import helmeff_ray
 from helmeff_ray.backends.api.client import Chunk, Exchange
 from helmeff_ray.backends.api.dialect import Request
+from helmeff_ray.backends.api.prompts import Size
 from helmeff_ray.backends.api.reading import read_exchange
 from helmeff_ray.backends.load.prompts import WordPool
 from helmeff_ray.backends.load.reading import read_ends
@@ -85,9 +86,9 @@ def test_reading_the_ends_of_a_stream_gives_what_reading_all_of_it_does(dialect,
 
 
 def test_prompts_share_their_prefix_and_nothing_more():
-    one, other = (WordPool(7, 100, asks_for_length=False).prompt(100, 0.5).split() for _ in range(2))
+    one, other = (WordPool(7, 100).prompt(Size(100, True), 0.5).split() for _ in range(2))
     assert len(one) == len(other) == 100 and one[:50] == other[:50] and one[50:58] != other[50:58]
-    assert [len(WordPool(7, 9, asks_for_length=True).prompt(count, 0.9).split()) for count in (1, 2, 9)] == [1, 2, 9]
+    assert [len(WordPool(7, 9).prompt(Size(count, False), 0.9).split()) for count in (1, 2, 9)] == [1, 2, 9]
 
 
 def test_a_real_gpus_batch_that_keeps_growing_is_overload_and_a_late_burst_is_not():

@@ -31,6 +31,9 @@ _TOO_LOW = re.compile(r"below (the )?min|too (low|small)|higher max_", re.IGNORE
 # A judgement: a server that wants more than this is complaining of something else.
 _HIGHEST_LEAST_CAP = 1024
 _RETRYABLE_STATUSES = (408, 409)
+_INVALID_REQUEST_STATUSES = (400, 413, 422)
+_INVALID_REQUEST_CODES = {"invalid_request_error", "BadRequestError", "context_length_exceeded", "validation"}
+_RATE_LIMIT_CODES = {"rate_limit_error", "rate_limit_exceeded"}
 _UNKNOWN_MODEL_CODES = {"model_not_found", "invalid_model", "DeploymentNotFound"}
 
 
@@ -41,6 +44,8 @@ class Complaint:
     codes: frozenset[str] = frozenset()
     # The fields of the request that it names as such.
     fields: frozenset[str] = frozenset()
+    # The HTTP status that it gives as its code.
+    number: int | None = None
 
     def is_about(self, field: str) -> bool:
         # A server names one field, however many its words complain of.
@@ -68,6 +73,16 @@ class Complaint:
     def is_refusal(self) -> bool:
         return bool(self.codes & _REFUSING_CODES or _REFUSING_WORDS.search(self.words))
 
+    @property
+    def status_after_200(self) -> Status:
+        """A server that has already answered 200 can reject or shed a request only in the body."""
+        if self.is_refusal:
+            return Status.REFUSED
+        if self.number == 429 or self.codes & _RATE_LIMIT_CODES:
+            return Status.RATE_LIMITED
+        is_invalid = self.number in _INVALID_REQUEST_STATUSES if self.number else self.codes & _INVALID_REQUEST_CODES
+        return Status.REJECTED if is_invalid else Status.STREAM_ERROR
+
 
 def complaint_in(message: Any) -> Complaint | None:
     """In a reply's JSON, or in one event of a stream."""
@@ -83,7 +98,16 @@ def complaint_in(message: Any) -> Complaint | None:
     details = error["details"] if isinstance(error.get("details"), list) else []
     codes = _texts([error.get("code"), error.get("type"), *(dig(detail, "reason") for detail in details)])
     words = f"{error.get('message') or error}" + (f" ({codes[0]})" if codes else "")
-    return Complaint(words, frozenset(codes), frozenset(_texts([error.get("param")])))
+    number = error["code"] if isinstance(error.get("code"), int) else None
+    return Complaint(words, frozenset(codes), frozenset(_texts([error.get("param")])), number)
+
+
+def complaint_of_text(text: str) -> Complaint:
+    """Of an error's body, which may be JSON, HTML or plain words."""
+    try:
+        return complaint_in(json.loads(text)) or Complaint(text)
+    except (ValueError, RecursionError):
+        return Complaint(re.sub(r"<[^<>]*>", " ", text))
 
 
 def _invalid_fields(message: dict[str, Any]) -> list[str]:
@@ -103,10 +127,7 @@ def http_complaint(exchange: Exchange) -> tuple[Status, Complaint]:
     if 300 <= code < 400:
         where = urlsplit(exchange.headers.get("location", ""))
         return Status.REFUSED, Complaint(f"a redirect to {where.hostname or ''}{where.path} is not followed")
-    try:
-        complaint = complaint_in(json.loads(exchange.text)) or Complaint(exchange.text)
-    except (ValueError, RecursionError):
-        complaint = Complaint(re.sub(r"<[^<>]*>", " ", exchange.text))
+    complaint = complaint_of_text(exchange.text)
     if code in _REFUSING_STATUSES or complaint.is_refusal:
         return Status.REFUSED, complaint
     if code == 429:

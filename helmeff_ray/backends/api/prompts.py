@@ -1,79 +1,112 @@
 """Prompts as text, steered to the length that the server counts."""
 
+import itertools
 import random
 from typing import Any, NamedTuple
 
-# Each is one token after a space, in every tokenizer that was tried.
-WORDS = """time year way day man world life hand part child eye place work week case point number group fact water
-room mother area money story month book job word side kind head house service friend father power hour game line
-end member law car city name team idea body back face level office door health person art war history party result
-change morning reason girl moment air force food tree river road field light night paper music market window table
-fire wind rain stone glass horse ship garden island bridge train street school church king queen bird fish green
-blue red white black small large long short high low old new good great little early young open close""".split()  # noqa: SIM905
-# Most APIs cannot force a length, so the prompt asks for more than any cap allows.
+# Each is one token in every tokenizer that was tried. All have four letters, so that a server which counts characters
+# or bytes also gives equal counts to prompts of equally many words.
+WORDS = """time year life hand part work week case fact room area book word side kind head hour game line city
+name team body back face door girl food tree road fire wind rain ship bird fish blue long high good open home
+love land plan form list type data test page site post view cost rate that with have this will your from they
+know want been much some very when come here just like make many more only over such take than them well were
+also into most even give find tell call feel keep help show play move live turn need mean last next real best
+full free true hard""".split()  # noqa: SIM905
+# Most APIs cannot force a length, and a gateway may drop ignore_eos, so the prompt asks for more than any cap allows.
 INSTRUCTION = "\nNow write a very long story, at least ten pages."
-INSTRUCTION_TOKENS = 12
-# 116 words to the power of 8: no two prompts open alike, in this run or any other.
+INSTRUCTION_WORDS = len(INSTRUCTION.split())
+# Its line break and punctuation add up to this many tokens, depending on the tokenizer.
+INSTRUCTION_SLACK = 4
+# 112 words to the power of 8: no two prompts open alike, in this run or any other.
 OPENING_WORDS = 8
+_LEAST_WITH_INSTRUCTION = 20
 _MOST_ADJUSTMENTS = 20
 # Two prompts closer than this say little of the server's rate, and no tokenizer needs under a token for four words.
 _LEAST_SPAN, _LEAST_RATE = 16, 0.25
 
 
-class Prompt(NamedTuple):
-    text: str
+class Size(NamedTuple):
     # By our own count: the tokenizer's, or else one for each word.
     tokens: int
+    has_instruction: bool
+
+
+class Prompt(NamedTuple):
+    text: str
+    size: Size
 
 
 class _Counts(NamedTuple):
     ours: int
     servers: int
+    has_instruction: bool
 
 
 class TextPrompts:
+    """The server's count is a line in ours. The instruction shifts that line by an amount that must be learned."""
+
     def __init__(self, tokenizer: Any, prose: str) -> None:
         self._tokenizer = tokenizer
         self._prose = self._encode(prose) if tokenizer else []
         self._chance = random.Random()  # Not seeded: a repeated run would find its prompts in the server's cache.
-        # Of the shortest and the longest prompt so far.
-        self._shortest: _Counts | None = None
-        self._longest: _Counts | None = None
+        # Of the shortest and the longest prompt so far, with and without the instruction, in rising order.
+        self._known: list[_Counts] = []
+        # The server's tokens for each of ours.
+        self._rate = 1.0
+        # The length to which the server has been seen to truncate prompts.
+        self._truncated_at: int | None = None
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def learn(self, prompt: Prompt, counted: int) -> None:
-        counts = _Counts(prompt.tokens, counted)
-        if self._shortest is None or counts.ours <= self._shortest.ours:
-            self._shortest = counts
-        if self._longest is None or counts.ours >= self._longest.ours:
-            self._longest = counts
+        new = _Counts(prompt.size.tokens, counted, prompt.size.has_instruction)
+        if any(abs(new.ours - old.ours) >= _LEAST_SPAN and old.servers == counted for old in self._known):
+            self._truncated_at = counted
+        # A truncated prompt's count says nothing about the rate, and would make all later prompts too long.
+        known = [old for old in self._known if old.ours != new.ours] + [new]
+        known = sorted(one for one in known if one.servers != self._truncated_at)
+        forms = ([one for one in known if one.has_instruction == form] for form in (False, True))
+        self._known = sorted({one for form in forms for one in form[:1] + form[-1:]})
+        self._rate = self._best_rate()
 
-    def _rate(self) -> float:
-        """The server's tokens for each of ours."""
-        shortest, longest = self._shortest, self._longest
-        if shortest is None or longest is None or longest.ours - shortest.ours < _LEAST_SPAN:
+    def _best_rate(self) -> float:
+        """From the two prompts that fix it most exactly."""
+
+        def slack(pair: tuple[_Counts, _Counts]) -> int:
+            is_counted_alike = self._tokenizer or pair[0].has_instruction == pair[1].has_instruction
+            return 0 if is_counted_alike else INSTRUCTION_SLACK
+
+        pairs = [pair for pair in itertools.combinations(self._known, 2) if pair[1].ours - pair[0].ours >= _LEAST_SPAN]
+        if not pairs:
             return 1.0
-        return max(_LEAST_RATE, (longest.servers - shortest.servers) / (longest.ours - shortest.ours))
+        short, long = best = max(pairs, key=lambda pair: (pair[1].ours - pair[0].ours) / (1 + slack(pair)))
+        ours, servers = long.ours - short.ours, long.servers - short.servers
+        return 1.0 if abs(servers - ours) <= slack(best) else max(_LEAST_RATE, servers / ours)
 
     @property
     def template_tokens(self) -> int:
         """What the server puts around every prompt: a chat template, or special tokens."""
-        if self._shortest is None:
-            return 0
-        return max(0, round(self._shortest.servers - self._rate() * self._shortest.ours))
+        return max(0, round(self._known[0].servers - self._rate * self._known[0].ours)) if self._known else 0
 
-    def own_tokens(self, prompt_tokens: int) -> int:
-        """How many of ours the server counts as that many."""
-        return max(1, round((prompt_tokens - self.template_tokens) / self._rate()))
+    def size_for(self, prompt_tokens: int, shared_share: float = 0.0) -> Size:
+        """Of a prompt that the server counts as that many tokens. The instruction must fit in its unshared part."""
+        own = self._own_tokens(prompt_tokens, has_instruction=True)
+        if own * (1 - shared_share) >= _LEAST_WITH_INSTRUCTION:
+            return Size(own, True)
+        return Size(self._own_tokens(prompt_tokens, has_instruction=False), False)
+
+    def _own_tokens(self, prompt_tokens: int, has_instruction: bool) -> int:
+        alike = [one for one in self._known if one.has_instruction == has_instruction] or self._known
+        nearest = min(alike, key=lambda one: abs(one.servers - prompt_tokens), default=_Counts(0, 0, False))
+        return max(1, round(nearest.ours + (prompt_tokens - nearest.servers) / self._rate))
 
     def make(self, prompt_tokens: int) -> Prompt:
-        own = self.own_tokens(prompt_tokens)
-        ending = INSTRUCTION if own >= INSTRUCTION_TOKENS + OPENING_WORDS else ""
+        size = self.size_for(prompt_tokens)
+        ending = INSTRUCTION if size.has_instruction else ""
         if self._tokenizer:
-            return self._from_prose(own, ending)
-        return Prompt(self._words(own - INSTRUCTION_TOKENS * bool(ending)) + ending, own)
+            return self._from_prose(size.tokens, ending)
+        return Prompt(self._words(size.tokens - INSTRUCTION_WORDS * size.has_instruction) + ending, size)
 
     def _words(self, count: int) -> str:
         return " ".join(self._chance.choices(WORDS, k=count))
@@ -88,6 +121,6 @@ class TextPrompts:
             for _ in range(3):
                 text = self._tokenizer.decode(ids[:kept]) + ending
                 if (counted := len(self._encode(text))) == wanted:
-                    return Prompt(text, counted)
+                    return Prompt(text, Size(counted, bool(ending)))
                 kept = max(1, kept + wanted - counted)
-        return Prompt(text, counted)
+        return Prompt(text, Size(counted, bool(ending)))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from helmeff_ray.backends.api.client import Exchange
-from helmeff_ray.backends.api.complaints import Complaint, complaint_in, http_complaint
+from helmeff_ray.backends.api.complaints import Complaint, complaint_in, complaint_of_text, http_complaint
 from helmeff_ray.backends.api.dialect import Dialect, Json, Reply, Request
 from helmeff_ray.backends.api.sse import parse_events
 from helmeff_ray.backends.api.stream_times import with_stream_times
@@ -54,8 +54,8 @@ def _messages(exchange: Exchange, streamed: bool) -> Iterator[tuple[float, Json]
         return
     for event in parse_events(exchange.chunks):
         if event.name == "error":
-            refused = Complaint(event.data).is_refusal
-            raise _Failure(Status.REFUSED if refused else Status.STREAM_ERROR, event.data)
+            said = complaint_of_text(event.data)
+            raise _Failure(said.status_after_200, said.words, said)
         if event.data.strip() not in ("[DONE]", ""):
             yield event.at, json.loads(event.data)
 
@@ -70,7 +70,7 @@ def _measured(exchange: Exchange, request: Request, dialect: Dialect) -> Measure
     reply, ended = Reply(), 0.0
     for ended, message in _messages(exchange, streamed):
         if said := complaint_in(message):
-            raise _Failure(Status.REFUSED if said.is_refusal else Status.STREAM_ERROR, said.words, said)
+            raise _Failure(said.status_after_200, said.words, said)
         dialect.read(message, ended, reply)
     _require_whole(reply, streamed)
     reason = str(reply.finish_reasons[min(reply.finish_reasons)]).lower()

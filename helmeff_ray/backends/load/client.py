@@ -44,6 +44,9 @@ class Count(NamedTuple):
     # Of those that have ended. A request whose bill is not known counts at the most that it can be.
     usd: float = 0.0
     finished: bool = False
+    # The sums of the lengths that its successful requests asked for.
+    asked_prompt_tokens: int = 0
+    asked_output_tokens: int = 0
 
 
 class _Sent(NamedTuple):
@@ -58,13 +61,14 @@ class Player:
 
     def __init__(self, worker: ApiWorker, share: Share) -> None:
         self._worker, self._share, self._stage = worker, share, share.stage
-        longest = worker.prompts.own_tokens(int(self._stage.traffic.prompt_tokens.max(initial=1)))
-        self._pool = WordPool(share.prefix_seed, longest, asks_for_length=not worker.forces_length)
+        longest = worker.prompts.size_for(int(self._stage.traffic.prompt_tokens.max(initial=1)))
+        self._pool = WordPool(share.prefix_seed, longest.tokens)
         self._most_in_flight = make_room_for_connections()
         self.rows = PackedRows()
         self._unread: list[_Sent] = []
         self._in_flight: set[asyncio.Task[Any]] = set()
         self._begun, self._ended, self._usd = 0, 0, 0.0
+        self._asked_prompt_tokens = self._asked_output_tokens = 0
         # Or collections would walk every object of the libraries, while a request is due.
         gc.collect()
         gc.freeze()
@@ -82,7 +86,9 @@ class Player:
             for sent in self._unread:
                 self._record(sent, read_exchange(sent.exchange, sent.request, self._worker.dialect).measured)
             self._unread = []
-        return Count(self._begun, self._ended, self._usd, finished)
+        return Count(
+            self._begun, self._ended, self._usd, finished, self._asked_prompt_tokens, self._asked_output_tokens
+        )
 
     def stop(self) -> None:
         """No more is begun. What is in flight is waited for."""
@@ -136,7 +142,8 @@ class Player:
 
     async def _request(self, due: float, cell: Cell) -> tuple[float, bool]:
         """When it ended, and whether it may have succeeded."""
-        text = self._pool.prompt(self._worker.prompts.own_tokens(cell.prompt_tokens), self._stage.shared_prefix)
+        shared = self._stage.shared_prefix
+        text = self._pool.prompt(self._worker.prompts.size_for(cell.prompt_tokens, shared), shared)
         request = self._worker.request(text, cell)
         if len(self._in_flight) > self._most_in_flight:
             unsent = _Sent(due, cell, request, Exchange(sent=time.perf_counter(), ended=time.perf_counter()))
@@ -171,4 +178,7 @@ class Player:
         token_times_s = [late_s + at for at in chunk_times_s] if chunk_times_s else None
         self.rows.add(figures, measured.status.value, error, token_times_s)
         self._ended += 1
+        if ok:
+            self._asked_prompt_tokens += sent.cell.prompt_tokens
+            self._asked_output_tokens += sent.cell.output_tokens
         self._usd += endpoint.most_usd(sent.cell) + self._share.surcharge_usd if usd is None else usd

@@ -3,28 +3,26 @@
 import itertools
 import random
 
-from helmeff_ray.backends.api.prompts import INSTRUCTION, INSTRUCTION_TOKENS, OPENING_WORDS, WORDS
+from helmeff_ray.backends.api.prompts import INSTRUCTION, INSTRUCTION_WORDS, OPENING_WORDS, WORDS, Size
 
 _LEAST_POOL_WORDS = 50_000
 
 
 class WordPool:
-    def __init__(self, prefix_seed: int, longest_words: int, asks_for_length: bool) -> None:
+    def __init__(self, prefix_seed: int, longest_words: int) -> None:
         """Every client of a stage has the same `prefix_seed`, and so the same shared prefix."""
         words = random.Random(prefix_seed).choices(WORDS, k=max(_LEAST_POOL_WORDS, 2 * longest_words))
         self._text = " ".join(words) + " "
         self._starts = [0, *itertools.accumulate(len(word) + 1 for word in words)]
-        self._asks_for_length = asks_for_length
         self._chance = random.Random()  # Not seeded: a repeated stage would find its prompts in the server's cache.
 
     def _slice(self, first: int, count: int) -> str:
         return self._text[self._starts[first] : self._starts[first + count]]
 
-    def prompt(self, words: int, shared_share: float) -> str:
-        shared = min(round(words * shared_share), words - 1)
-        own = words - shared
-        ending = INSTRUCTION if self._asks_for_length and own >= INSTRUCTION_TOKENS + OPENING_WORDS else ""
+    def prompt(self, size: Size, shared_share: float) -> str:
+        shared = min(round(size.tokens * shared_share), size.tokens - 1)
+        own = size.tokens - shared
         opening = self._chance.choices(WORDS, k=min(own, OPENING_WORDS))
-        rest = own - len(opening) - INSTRUCTION_TOKENS * bool(ending)
+        rest = own - len(opening) - INSTRUCTION_WORDS * size.has_instruction
         body = self._slice(self._chance.randrange(len(self._starts) - rest), rest)
-        return f"{self._slice(0, shared)}{' '.join(opening)} {body}".rstrip() + ending
+        return f"{self._slice(0, shared)}{' '.join(opening)} {body}".rstrip() + INSTRUCTION * size.has_instruction

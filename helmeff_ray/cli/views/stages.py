@@ -5,6 +5,8 @@ import pyarrow as pa
 from helmeff_ray import units
 from helmeff_ray.cli.output import Row, View, metadata
 
+_SPOILT = {"outage": "OUTAGE", "lighter": "NOT AS ASKED", "unanswered": "NO REPLIES"}
+
 
 def _percentile(row: Row, name: str) -> str:
     value, low, high = (row.get(f"{name}{end}_s") for end in ("", "_low", "_high"))
@@ -17,7 +19,8 @@ def _percentile(row: Row, name: str) -> str:
 
 def _verdict(row: Row) -> str:
     flags = {"OVERLOADED": "overloaded", "client-limited": "client_limited", "cut short": "cut_short"}
-    return ", ".join(word for word, column in flags.items() if row.get(column))
+    spoilt = [_SPOILT[row["spoilt"]]] if row.get("spoilt") else []
+    return ", ".join([*spoilt, *(word for word, column in flags.items() if row.get(column))])
 
 
 def stages(table: pa.Table) -> View:
@@ -28,7 +31,8 @@ def stages(table: pa.Table) -> View:
         | {
             "offered/s": units.figure(row["rate"]),
             "requests": f"{row['requests']:,.0f}" if row.get("requests") else "",
-            "failed": f"{row['failed']:,}" if row.get("failed") else "",
+            "failed": f"{row['failed']:,.0f}" if row.get("failed") else "",
+            "interrupted": f"{row['interrupted']:,.0f}" if row.get("interrupted") else "",
             "served/s": units.figure(row.get("requests_per_s")),
             "tokens/s": units.figure(row.get("output_tokens_per_s")),
             "cached": units.percent(row.get("cached_share") or None),
@@ -49,7 +53,7 @@ def stages(table: pa.Table) -> View:
     ]
     notes = [
         "Times count from when a request was due, with 95% intervals. A failed request lies above every percentile.",
-        "Throughput is over the whole stage, until its last reply.",
+        "Throughput leaves out the ramp-up and the final drain.",
     ]
     limits = {"first token": metadata(table, "first_token_s"), "per token": metadata(table, "token_s")}
     if stated := [f"{units.duration(float(limit))} {name}" for name, limit in limits.items() if limit]:

@@ -13,7 +13,9 @@ from helmeff_ray.serving.calibration.limits import Source, confirm_limits, find_
 from helmeff_ray.serving.calibration.rows import StageRows
 from helmeff_ray.serving.calibration.summaries import StageSummary
 from helmeff_ray.serving.server import Server
+from helmeff_ray.serving.stage_checks import why_spoilt
 from helmeff_ray.store.manifest import ServerLimits, StageRecord, TargetRecord
+from helmeff_ray.store.stages import LOAD_ROWS
 
 # A fit plays every stage some hundred times, so that these bound its time.
 _MOST_STAGES, _MOST_SCORED_REQUESTS, _LEAST_SCORED_REQUESTS = 20, 3000, 250
@@ -116,9 +118,12 @@ def _evidence(
 ) -> Evidence:
     if stage.shared_prefix > 0:
         raise Unusable("its prompts shared an opening, which a server may have cached")
+    rows = rows_of(name) if stage.file else LOAD_ROWS.empty_table()
+    if spoilt := why_spoilt(stage, rows):
+        raise (Failed if spoilt.kind == "unanswered" else Unusable)(str(spoilt))
     if stage.client_limited:
         raise Unusable("the client fell behind, so that its times are not the server's alone")
-    evidence = StageRows(name, stage, rows_of(name), most_requests) if stage.file else StageSummary(name, stage)
+    evidence = StageRows(name, stage, rows, most_requests) if stage.file else StageSummary(name, stage)
     if (evidence.traffic.prompt_tokens + evidence.traffic.output_tokens).max() > (limits.kv_cache_tokens or math.inf):
         raise Unusable(f"it has a request larger than the stated KV cache of {limits.kv_cache_tokens:,} tokens")
     return evidence

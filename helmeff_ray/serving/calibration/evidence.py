@@ -13,6 +13,7 @@ from helmeff_ray.sweep.traffic import Traffic
 
 # The figures by which a simulated stage is judged.
 JUDGED = ("first_token_p50_s", "first_token_p95_s", "token_p50_s", "token_p95_s")
+MOST_CACHED_SHARE, CACHED = 0.1, "its prompts came from a cache"
 # Below any clock's resolution; it keeps a ratio finite.
 _INSTANT_S = 1e-6
 

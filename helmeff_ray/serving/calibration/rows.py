@@ -7,7 +7,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.analysis.fits.samples import Floats
-from helmeff_ray.serving.calibration.evidence import JUDGED, Evidence, Failed, Misses, Peak, Unusable, figures_of
+from helmeff_ray.serving.calibration.evidence import (
+    CACHED,
+    JUDGED,
+    MOST_CACHED_SHARE,
+    Evidence,
+    Failed,
+    Misses,
+    Peak,
+    Unusable,
+    figures_of,
+)
 from helmeff_ray.serving.calibration.windows import read_windows
 from helmeff_ray.serving.play import Served
 from helmeff_ray.serving.server import Server
@@ -20,7 +30,6 @@ from helmeff_ray.sweep.traffic import Traffic
 # These held the server until they failed, and so are played. Other failures never ran.
 _RAN = (Status.OK, Status.TIMEOUT, Status.CUT, Status.INTERRUPTED)
 _MOST_FAILED_SHARE = 0.1
-_MOST_CACHED_SHARE = 0.1
 # How many observations a stage's first tokens, its token times, its windows and its percentiles each count for.
 _REQUESTS_WEIGHT, _WINDOWS_WEIGHT, _FIGURES_WEIGHT = 12, 24, 12
 _LEAST_FOR_PERCENTILES, _LEAST_FOR_SCATTER = 40, 10
@@ -134,17 +143,22 @@ class StageRows(Evidence):
         return figures_of(served.as_seen(server.delay), self.scored)
 
 
-def _that_ran(rows: pa.Table) -> pa.Table:
+def _failed_share(requests: Requests) -> float:
     """A stage that was cut short is of use: up to then, what was unfinished had not failed."""
-    requests = Requests.of(rows)
-    if not requests.ok.any():
-        raise Failed("no request of it was answered")
     ended_at = requests.arrival_s + requests.runtime_s
-    failed_early = ~requests.ok & (ended_at < ended_at[requests.ok].max())
-    if failed_early.mean() > _MOST_FAILED_SHARE:
-        raise Failed(f"{failed_early.mean():.0%} of its requests failed")
-    if (pc.sum(rows["cached_tokens"]).as_py() or 0) > _MOST_CACHED_SHARE * np.nansum(requests.prompt_tokens):
-        raise Unusable("its prompts came from a cache")
+    return float((requests.failed & (ended_at < ended_at[requests.ok].max())).mean()) if requests.ok.any() else 1.0
+
+
+def has_failed(requests: Requests) -> bool:
+    return _failed_share(requests) > _MOST_FAILED_SHARE
+
+
+def _that_ran(rows: pa.Table) -> pa.Table:
+    requests = Requests.of(rows)
+    if has_failed(requests):
+        raise Failed(f"{_failed_share(requests):.0%} of its requests failed")
+    if (pc.sum(rows["cached_tokens"]).as_py() or 0) > MOST_CACHED_SHARE * np.nansum(requests.prompt_tokens):
+        raise Unusable(CACHED)
     known = pc.and_(pc.is_valid(rows["prompt_tokens"]), pc.is_valid(rows["output_tokens"]))
     timed = pc.or_(pc.is_valid(rows["runtime_s"]), pc.not_equal(rows["status"], Status.OK.value))
     ran = rows.filter(pc.and_(pc.and_(known, timed), pc.is_in(rows["status"], pa.array(map(str, _RAN)))))

@@ -5,7 +5,15 @@ import math
 import numpy as np
 from scipy import special
 
-from helmeff_ray.serving.calibration.evidence import Evidence, Misses, Peak, Unusable, figures_of
+from helmeff_ray.serving.calibration.evidence import (
+    CACHED,
+    MOST_CACHED_SHARE,
+    Evidence,
+    Misses,
+    Peak,
+    Unusable,
+    figures_of,
+)
 from helmeff_ray.serving.play import Served
 from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.stage_checks import BUFFERED, is_buffered
@@ -38,6 +46,8 @@ class StageSummary(Evidence):
             raise Unusable("its summary has no mean lengths")
         if is_buffered(summary):
             raise Unusable(BUFFERED)
+        if summary.get("cached_share", 0) > MOST_CACHED_SHARE:
+            raise Unusable(CACHED)
         prompt, output = summary["prompt_tokens"], summary["output_tokens"]
         self.figures, self.weights = self._chosen(summary, "prompt_tokens_std" in record.summary)
         token_s, lifetime_s = _typical_times(summary)
