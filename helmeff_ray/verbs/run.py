@@ -21,6 +21,7 @@ from helmeff_ray.store.stages import forget_lost_stages
 from helmeff_ray.store.trials import measured_targets, read_histories
 from helmeff_ray.store.writer import RunWriter
 from helmeff_ray.sweep.progress import Observer
+from helmeff_ray.sweep.served import backends_of_this_python
 from helmeff_ray.verbs.executors import executor_for
 from helmeff_ray.verbs.kinds import SweepKind, kind_of
 from helmeff_ray.verbs.prepare import command_line, run_dir_of, skipped_notes, targets_of
@@ -45,7 +46,7 @@ def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: 
     kind = kind_of(config)
     job_for = kind.prepare(config, targets)
     starting_executor = executor_for(config, targets)
-    for backend in dict.fromkeys(target.backend for target in targets):
+    for backend in backends_of_this_python(targets):
         require_installed(backend)
     text = load_text(config.prompts)
     run_dir = run_dir_of(config)
