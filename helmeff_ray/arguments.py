@@ -2,15 +2,29 @@
 
 import functools
 import inspect
+import json
 import re
+import shlex
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from helmeff_ray.errors import InputError
 
 _NAMED_OTHERWISE = {"from": "from_runs", "column": "columns", "map": "mapping"}
 _FLAG = re.compile(r"(?<![\w/=-])--(no-)?([a-z]+(?:-[a-z]+)*)(?![\w-])")
-_COLUMN = re.compile(r"--column (\w+)=(HEADING)?")
+# The heading is one word of the shell, without the punctuation of the sentence after it.
+_COLUMN = re.compile(r"""--column (\w+)=((?:'[^']*'|"'")+|[\w@%+=:,./-]*[\w@%/]|)""")
+_IN_PYTHON = ContextVar("in_python", default=False)
+
+
+def in_callers_words(message: str) -> str:
+    """Its `--column` flags become arguments, if the verb was called from Python."""
+
+    def argument(flag: re.Match[str]) -> str:
+        return "columns=" + json.dumps({flag[1]: "".join(shlex.split(flag[2]))}, ensure_ascii=False)
+
+    return _COLUMN.sub(argument, message) if _IN_PYTHON.get() else message
 
 
 def naming_arguments(verb: Callable[..., Any]) -> Callable[..., Any]:
@@ -22,10 +36,13 @@ def naming_arguments(verb: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(verb)
     def call(*arguments: Any, **keywords: Any) -> Any:
+        outer = _IN_PYTHON.set(True)
         try:
             return verb(*arguments, **keywords)
         except InputError as error:
-            error.args = (_FLAG.sub(argument, _COLUMN.sub(r'columns={"\1": "\2"}', str(error))),)
+            error.args = (_FLAG.sub(argument, in_callers_words(str(error))),)
             raise
+        finally:
+            _IN_PYTHON.reset(outer)
 
     return call

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.columns import Column, plain
+from helmeff_ray.interop.columns import Column, column_flag, plain
 from helmeff_ray.interop.tabular.reader import Mask, RequestTable
 from helmeff_ray.interop.tabular.values import BLANK_WORDS, read_cells
 
@@ -41,8 +41,18 @@ _UNIT_WORDS = {
 # The years 2001 to 2096. No two units put a number inside them.
 _EPOCH_S = (1e9, 4e9)
 _ANY_NUMBER = Column("arrival_s", float, least=-1e19, most=1e19, may_be_blank=False)
-_ISO_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]+\d")
+_ISO_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d([ T]+\d|$)")
 _DURATION = r"^-?\d+ (s|ms|us|ns)$"
+# A column under such a heading numbers periods of this many seconds.
+_PERIODS = {"day": 86_400, "hour": 3600, "minute": 60}
+# Fewer distinct times than this may be multiples of some step by chance.
+_LEAST_TICKS = 4
+# A spreadsheet shows six digits of a time since 1970, which leaves steps of 10,000 s.
+_LOST_DIGITS_S = 1000
+
+
+class LostDigits(InputError):
+    """The file's times were rounded beyond use."""
 
 
 class Times(NamedTuple):
@@ -61,12 +71,14 @@ def time_column(table: RequestTable) -> str | None:
     return next((name for name in ("arrival_ms", "arrival_s") if name in table.headings), None)
 
 
-def read_times(table: RequestTable, kept: Mask, chosen: Mapping[str, str]) -> Times:
-    """Of the rows that are kept, in the file's order."""
-    name = time_column(table)
-    assert name is not None
-    heading, rows = table.headings[name], np.flatnonzero(kept)
-    cells = table.values[name].combine_chunks().take(rows).fill_null("")
+def read_times(
+    table: RequestTable, kept: Mask | NDArray[np.intp], chosen: Mapping[str, str], name: str | None = None
+) -> Times:
+    """Of the rows that are kept, in the file's order. `name` is a column other than that of the arrivals."""
+    arrivals = time_column(table)
+    assert arrivals is not None
+    heading, rows = table.headings[name or arrivals], np.arange(len(table.values))[kept]
+    cells = table.values[name or arrivals].combine_chunks().take(rows).fill_null("")
     first = cells[0].as_py()
     if _ISO_DATE.match(first):
         return Times(_date_times(table, heading, cells, rows), f"{heading!r} is read as dates and times")
@@ -81,8 +93,27 @@ def read_times(table: RequestTable, kept: Mask, chosen: Mapping[str, str]) -> Ti
             int(rows[row]), f"{heading} {problem}. Write a plain number, or a time such as 2024-05-31 18:15:46.68"
         )
     values = numbers.to_numpy()
-    unit, reason = _unit(table, heading, values, stated=unit_in(name) if name in chosen else None)
-    return Times(values / PER_SECOND[unit], f"{heading!r} is read as {unit}{reason}")
+    if plain(heading) in _PERIODS and values.max() < _EPOCH_S[0] / 1e3:
+        return Times(values * _PERIODS[plain(heading)], f"{heading!r} is read as {plain(heading)}s")
+    unit, reason = _unit(table, heading, values, stated=unit_in(arrivals) if arrivals in chosen else None)
+    seconds = values / PER_SECOND[unit]
+    if _has_lost_digits(seconds, cells):
+        raise LostDigits(
+            f"{table.path}: {heading!r} has lost its last digits, as when a spreadsheet saves a long number "
+            f"({first}), so its requests cannot be placed in time. Export it again with every digit, or give a rate."
+        )
+    return Times(seconds, f"{heading!r} is read as {unit}{reason}")
+
+
+def _has_lost_digits(seconds: NDArray[np.float64], cells: pa.Array) -> bool:
+    if len(seconds) < 2 or seconds.min() < _EPOCH_S[0] or (np.round(seconds, 3) % _LOST_DIGITS_S).any():
+        return False
+    # Saved a second time, the exponent is gone and zeros remain. No real clock ticks in thousands of seconds.
+    gaps = np.diff(np.unique(seconds))
+    return bool(
+        pc.match_substring(cells, "e", ignore_case=True).true_count
+        or (len(gaps) + 1 < len(seconds) and (gaps % 60).any())
+    )
 
 
 def _unit(table: RequestTable, heading: str, values: NDArray[np.float64], stated: str | None) -> tuple[str, str]:
@@ -110,7 +141,7 @@ def _unit(table: RequestTable, heading: str, values: NDArray[np.float64], stated
         return stated, ""
     raise InputError(
         f"{table.path}: {heading!r} could be in seconds or milliseconds. "
-        f"Say which: --column arrival_s={heading} or --column arrival_ms={heading}."
+        f"Say which: {column_flag('arrival_s', heading)} or {column_flag('arrival_ms', heading)}."
     )
 
 
@@ -139,3 +170,32 @@ def tick_of(seconds: NDArray[np.float64]) -> float:
     if (seconds % 1).any():
         return 0
     return 60 if len(np.unique(seconds)) > 2 and not (seconds % 60).any() else 1
+
+
+def trace_tick(seconds: NDArray[np.float64], has_counts: bool) -> float:
+    """The step of a trace's clock, of any length; 0 if it has none. With `has_counts`, each row is a period's."""
+    moments, sizes = np.unique(seconds, return_counts=True)
+    gaps = np.diff(moments)
+    if not len(gaps):
+        return 0
+    if has_counts and gaps.min() >= 1:
+        # Periods are not all alike: scrapes jitter, a day may have 23 hours, and a month 28 days.
+        usual = float(np.percentile(gaps, 50, method="lower"))
+        are_whole = not (gaps % 60).any() or len(moments) >= _LEAST_TICKS - (np.ptp(gaps) == 0)
+        if are_whole and np.all(np.abs(gaps / usual - np.maximum(np.round(gaps / usual), 1)) < 0.11):
+            return usual
+    gaps_ms = np.round(gaps * 1000)
+    if np.abs(gaps * 1000 - gaps_ms).max() > 0.01:
+        return 0
+    tick_s = float(np.gcd.reduce(gaps_ms.astype(np.int64))) / 1000
+    # A burst among evenly spaced requests shows no tick, unless the clock is a usual one.
+    if len(moments) < _LEAST_TICKS or not (has_counts or np.mean(sizes > 1) > 1 / 2):
+        whole = [period for period in (*_PERIODS.values(), 1) if not ((gaps if has_counts else moments) % period).any()]
+        return max(whole, default=0)
+    # Requests that share a millisecond did arrive together.
+    return tick_s if tick_s >= 0.01 else 0
+
+
+def period_text(seconds: float) -> str:
+    unit, length = next(((unit, length) for unit, length in _PERIODS.items() if not seconds % length), ("second", 1))
+    return unit if seconds == length else f"{seconds / length:,.4g} {unit}s"

@@ -1,7 +1,8 @@
 """Find wanted columns among a table's headings."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from helmeff_ray.errors import InputError, suggest
@@ -23,6 +24,8 @@ class Column:
     most: float = MOST_TOKENS
     # False where the name means something else inside another object, as in `retry.count`.
     may_be_nested: bool = True
+    # Its own search among the headings. Every column that this finds is read, and later ones fill the blanks.
+    find: Callable[[Sequence[str]], list[int]] | None = None
 
 
 PROMPT_TOKENS = Column(
@@ -80,6 +83,8 @@ def as_chosen(headings: Sequence[str], choice: str) -> list[int]:
 def candidates(headings: Sequence[str], column: Column, chosen: Mapping[str, str]) -> list[int]:
     if column.name in chosen:
         return as_chosen(headings, chosen[column.name])
+    if column.find:
+        return column.find(headings)
     names = [column.name, *column.aliases]
     # An optional column goes by the first of its names that is there; the others are then listed as ignored.
     groups = [names] if column.required else [[name] for name in names]
@@ -89,6 +94,11 @@ def candidates(headings: Sequence[str], column: Column, chosen: Mapping[str, str
             if found := search(headings, group):
                 return found
     return []
+
+
+def column_flag(name: str, heading: str) -> str:
+    """For a message, so that it can be pasted."""
+    return f"--column {name}={heading and shlex.quote(heading)}"
 
 
 def check_choices(chosen: Mapping[str, str], names: Sequence[str]) -> None:
@@ -105,20 +115,21 @@ def no_such_column(name: str, headings: Sequence[str], chosen: Mapping[str, str]
 
 def locate(
     headings: Sequence[str], wanted: Sequence[Column], chosen: Mapping[str, str], where: str
-) -> dict[Column, int]:
-    """The position of each wanted column that is there. `chosen` holds the user's own mapping."""
+) -> dict[Column, list[int]]:
+    """The positions of each wanted column that is there. `chosen` holds the user's own mapping."""
     spoken_for = {index for choice in chosen.values() for index in as_chosen(headings, choice)}
     positions = {}
     for column in wanted:
         found = candidates(headings, column, chosen)
         if not column.required and column.name not in chosen:
             # With `--column target=Model`, that heading is not also guessed to be the model.
-            found = [index for index in found if index not in spoken_for or headings[index] == column.name]
-        if len(found) > 1:
+            own = [] if column.find else [index for index in found if headings[index] == column.name]
+            found = [index for index in found if index not in spoken_for or index in own]
+        if len(found) > 1 and not (column.find and len({headings[index].strip() for index in found}) == len(found)):
             names = " and ".join(repr(headings[index]) for index in found)
             raise InputError(f"{where}: {names} could each be {column.name}. Choose: --column {column.name}=HEADING.")
         if found:
-            positions[column] = found[0]
+            positions[column] = found
         elif column.required or chosen.get(column.name):
             raise no_such_column(column.name, headings, chosen, where)
     return positions

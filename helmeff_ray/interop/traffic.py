@@ -1,6 +1,7 @@
-"""Any table of requests to be played or simulated, with its arrival times if it has them."""
+"""A table's requests as traffic to be replayed or simulated, with their arrival times if it has them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,18 +9,34 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop import workload_table
-from helmeff_ray.interop.clock import TIME_COLUMNS, read_times, tick_of, time_column
-from helmeff_ray.interop.columns import Column, plain
+from helmeff_ray.interop.clock import TIME_COLUMNS, LostDigits, period_text, read_times, time_column, trace_tick
+from helmeff_ray.interop.columns import Column, candidates, named, plain
 from helmeff_ray.interop.tabular.in_memory import InMemory
-from helmeff_ray.interop.tabular.reader import Mask, RequestTable, read_table
+from helmeff_ray.interop.tabular.reader import RequestTable
+from helmeff_ray.interop.workload_table import Requests, read_requests
 from helmeff_ray.sweep.traffic import Traffic
 
-_COLUMNS = (*workload_table.COLUMNS, *TIME_COLUMNS, Column("stage", str, may_be_nested=False))
+# A table of counts names its periods so. Two of them, such as a date and an hour, are halves of one time.
+_PERIOD_HEADINGS = ("time", "minute", "hour", "date", "day")
+_MORE_HEADINGS = ("starting_at", "bucket_start", "window_start", "period_start", "create_time")
+_ARRIVAL, _ARRIVAL_MS = TIME_COLUMNS
+
+
+def _find_arrivals(headings: Sequence[str]) -> list[int]:
+    return candidates(headings, _ARRIVAL, {}) or named(headings, _MORE_HEADINGS) or named(headings, _PERIOD_HEADINGS)
+
+
+_COLUMNS = (
+    replace(_ARRIVAL, find=_find_arrivals),
+    _ARRIVAL_MS,
+    Column("end_time", str, ("ending_at", "bucket_end", "window_end", "period_end"), may_be_nested=False),
+    Column("stage", str, may_be_nested=False),
+)
 # Counts beside times become a request each, and those are held in memory.
 _MOST_TIMED_REQUESTS = 50_000_000
 # The same file always gives the same arrivals.
 _SEED = 0
+_MINUTE_S, _HOUR_S = 60, 3600
 
 
 def read_traffic(
@@ -27,73 +44,92 @@ def read_traffic(
 ) -> tuple[Traffic, list[str]]:
     """The requests, and notes for the user.
 
-    With `needs_times`, a table whose times cannot be played is refused; with False, only lengths are read.
+    With `needs_times`, a table whose times cannot be replayed is refused; with False, only lengths are read.
     By default, a note says why there are no times.
     """
-    table = read_table(origin, _COLUMNS, chosen)
-    kept, notes = workload_table.requests_in(table, "play")
-    traffic = _lengths(table, kept, notes)
+    requests = read_requests(origin, chosen, _COLUMNS)
+    table, traffic, notes = requests.table, requests.lengths, requests.notes
+    if unanswered := int((traffic.output_tokens == 0).sum()):
+        notes.append(
+            f"output_tokens is 0 in {unanswered:,} of its rows, which ask for one token; remove them if they failed"
+        )
+        traffic = replace(traffic, output_tokens=np.maximum(traffic.output_tokens, 1))
+    if "batch_size" in table.headings and (pc.max(table.values["batch_size"]).as_py() or 1) > 1:
+        notes.append(f"{table.headings['batch_size']!r} is not used: a row is one request, and a server forms batches")
+    if traffic.shares_prefixes:
+        notes.append("its prompts share prefixes, but every prompt is computed whole, as with no prefix cache")
     if time_column(table) and needs_times is not False:
         try:
-            traffic = _timed(traffic, table, kept, chosen, notes)
+            traffic = _timed(traffic, requests, chosen)
         except InputError as error:
-            if needs_times or any(column.name in chosen for column in TIME_COLUMNS):
+            if needs_times or isinstance(error, LostDigits) or any(column.name in chosen for column in TIME_COLUMNS):
                 raise
             notes.append(f"its times cannot be played, only its lengths: {error}")
     elif needs_times:
         raise InputError(f"{table.path} has no arrival times. Give a rate, or name them: --column arrival_s=HEADING.")
-    return traffic, notes + table.failures.doubts() + table.ignored_notes()
+    return traffic, notes + requests.closing_notes()
 
 
-def _lengths(table: RequestTable, kept: Mask, notes: list[str]) -> Traffic:
-    rows = table.values.filter(kept)
-    output_tokens, counts = rows["output_tokens"].to_numpy(), None
-    if unanswered := int((output_tokens == 0).sum()):
+def _timed(lengths: Traffic, requests: Requests, chosen: Mapping[str, str]) -> Traffic:
+    table, notes = requests.table, requests.notes
+    heading = table.headings[time_column(table) or ""]
+    _refuse_other_clocks(table)
+    rows = np.arange(len(table.values))[requests.rows]
+    seconds, reading = read_times(table, rows, chosen)
+    tick_s = _tick(requests, rows, seconds, heading, chosen)
+    if lengths.counts is not None:
+        if lengths.counts.sum() > _MOST_TIMED_REQUESTS:
+            raise InputError(f"{table.path} counts more than {_MOST_TIMED_REQUESTS:,} requests. Keep a part of it.")
+        entries = np.repeat(np.arange(len(lengths)), lengths.counts)
+        lengths, seconds = replace(lengths, counts=None).taken(entries), seconds[entries]
+    seconds = seconds - seconds.min()
+    if plain(heading) != "arrivals":
+        notes.append(f"{reading}: {len(seconds):,} arrivals in {seconds.max() + tick_s * (tick_s > 1):,.1f} s")
+    _, group, sizes = np.unique(seconds, return_inverse=True, return_counts=True)
+    is_shared = sizes[group] > 1
+    if tick_s and is_shared.any():
+        # A coarse clock makes bursts that never were.
+        seconds = seconds + is_shared * np.random.default_rng(_SEED).uniform(0, tick_s, len(seconds))
+        seconds[seconds.argmin()] = 0
         notes.append(
-            f"output_tokens is 0 in {unanswered:,} of its rows, which ask for one token; remove them if they failed"
+            f"its clock ticks every {period_text(tick_s)}, so the {is_shared.sum():,} that share one tick are spread "
+            "over it at random" + ", and shorter peaks cannot be seen" * (tick_s > _MINUTE_S)
         )
-    if "count" in table.headings:
-        counts = rows["count"].to_numpy().astype(np.int64)
-        notes.append(f"{table.headings['count']!r} is read as the number of requests that each have a row's lengths")
-    if "batch_size" in table.headings and (pc.max(rows["batch_size"]).as_py() or 1) > 1:
-        notes.append(f"{table.headings['batch_size']!r} is not used: a row is one request, and a server forms batches")
-    return Traffic(rows["prompt_tokens"].to_numpy(), np.maximum(output_tokens, 1), counts=counts)
+        lengths = replace(lengths, tick_s=tick_s)
+    elif is_shared.mean() > 1 / 2 and (plain(heading) != "arrivals" or requests.lengths.counts is not None):
+        notes.append(f"up to {sizes.max():,} requests have the same time, and arrive together")
+    return replace(lengths, arrival_s=seconds).taken(np.argsort(seconds, kind="stable"))
 
 
-def _timed(lengths: Traffic, table: RequestTable, kept: Mask, chosen: Mapping[str, str], notes: list[str]) -> Traffic:
+def _refuse_other_clocks(table: RequestTable) -> None:
     if "stage" in table.headings and (stages := pc.count_distinct(table.values["stage"]).as_py()) > 1:
         raise InputError(
             f"{table.path} has {stages} stages, each with a clock of its own. Keep the rows of one; "
             "or, if they share a clock, pass --column stage="
         )
-    seconds, reading = read_times(table, kept, chosen)
-    entries = np.arange(len(lengths))
-    if lengths.counts is not None:
-        if lengths.counts.sum() > _MOST_TIMED_REQUESTS:
-            raise InputError(f"{table.path} counts more than {_MOST_TIMED_REQUESTS:,} requests. Keep a part of it.")
-        entries = np.repeat(entries, lengths.counts)
-    seconds = seconds[entries]
-    # Under our own heading, equal times are a burst that somebody meant.
-    is_exact = plain(table.headings[time_column(table) or ""]) == "arrivals"
-    if not is_exact:
-        notes.append(f"{reading}: {len(seconds):,} arrivals in {np.ptp(seconds):,.1f} s")
-        seconds = _spread(seconds, notes)
-    order = np.argsort(seconds, kind="stable")
-    entries = entries[order]
-    return Traffic(lengths.prompt_tokens[entries], lengths.output_tokens[entries], seconds[order] - seconds.min())
+    if len(headings := table.copies[time_column(table) or ""]) > 1:
+        raise InputError(
+            f"{table.path}: {' and '.join(map(repr, headings))} could each be the time of arrival, or a part of it. "
+            "Join them in one column, or choose: --column arrival_s=HEADING."
+        )
 
 
-def _spread(seconds: NDArray[np.float64], notes: list[str]) -> NDArray[np.float64]:
-    """A coarse clock makes bursts that never were."""
-    _, group, sizes = np.unique(seconds, return_inverse=True, return_counts=True)
-    is_shared = sizes[group] > 1
-    if not is_shared.any():
-        return seconds
-    tick = tick_of(seconds)
-    if not tick or len(sizes) == 1:
-        if is_shared.mean() > 1 / 2:
-            notes.append(f"up to {sizes.max():,} requests have the same time, and arrive together")
-        return seconds
-    unit = "second" if tick == 1 else "minute"
-    notes.append(f"its times are whole {unit}s, so the {is_shared.sum():,} that share one are spread over it at random")
-    return seconds + is_shared * np.random.default_rng(_SEED).uniform(0, tick, len(seconds))
+def _tick(
+    requests: Requests, rows: NDArray[np.intp], seconds: NDArray[np.float64], heading: str, chosen: Mapping[str, str]
+) -> float:
+    """The time over which the requests of one timestamp arrived; 0 if they arrived together."""
+    table, has_counts = requests.table, requests.lengths.counts is not None
+    if has_counts and "end_time" in table.headings:
+        periods = read_times(table, rows, chosen, "end_time").seconds - seconds
+        if periods.min() > 0:
+            return float(np.median(periods))
+    if has_counts:
+        # An idle period is no request, but it is a tick of the clock.
+        is_timed = table.values[time_column(table) or ""].is_valid().to_numpy()
+        seconds = read_times(table, is_timed, chosen).seconds
+    tick_s = trace_tick(seconds, has_counts)
+    if requests.are_totals and not tick_s:
+        raise InputError(f"{table.path} does not show how long its periods are. Add a column end_time, or give a rate.")
+    # Under our own heading, equal times are a burst that somebody meant, unless the rows count whole hours.
+    is_burst = plain(heading) == "arrivals" and not (requests.are_totals or (has_counts and tick_s >= _HOUR_S))
+    return 0 if is_burst else tick_s

@@ -1,126 +1,312 @@
-"""Any table of requests to be priced."""
+"""The requests in a table, for every verb that takes a workload: which rows are requests, and how many each is."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from helmeff_ray.analysis.prices.workload import Workload
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.columns import BATCH_SIZE, MOST_TOKENS, OUTPUT_TOKENS, PROMPT_TOKENS, Column
+from helmeff_ray.interop import conversations, usage
+from helmeff_ray.interop.columns import BATCH_SIZE, MOST_TOKENS, Column, candidates, column_flag, ending_in, named
 from helmeff_ray.interop.tabular.in_memory import InMemory
-from helmeff_ray.interop.tabular.reader import Mask, RequestTable, read_table
+from helmeff_ray.interop.tabular.reader import Mask, RequestTable, count_required, open_table, read_table
+from helmeff_ray.interop.tabular.values import BLANK_WORDS, FALSE_WORDS, TRUE_WORDS
+from helmeff_ray.sweep.traffic import Traffic
 
 # What an int32 holds, rounded down.
 _MOST_REQUESTS_A_ROW = 2_000_000_000
-# Compared with Python's own 0, a column would first be copied to 64 bits.
-_ZERO = pa.scalar(0, pa.int32())
-COLUMNS = (
-    # A row may lack both lengths, or have 0 for both, but that makes it idle.
-    replace(PROMPT_TOKENS, least=0, may_be_blank=True),
-    replace(OUTPUT_TOKENS, may_be_blank=True),
-    BATCH_SIZE,
-    Column(
-        "count",
-        int,
-        ("counts", "cnt", "requests", "num_requests", "n_requests", "num_reqs", "number_of_requests", "request_count",
-         "requests_count", "req_count", "calls", "num_calls", "n_calls", "call_count", "occurrences", "frequency",
-         "freq", "repeat_count", "repeats", "repetitions", "multiplicity", "quantity", "qty"),
-        may_be_blank=False,
-        most=_MOST_REQUESTS_A_ROW,
-        may_be_nested=False,
-    ),
+_MOST_SUMMED_TOKENS = 10**15
+# Beyond these, the typical row is far more likely a sum than one request.
+_LONGEST_USUAL_PROMPT, _LONGEST_USUAL_OUTPUT = 1_000_000, 32_768
+_COUNT = Column(
+    "count",
+    int,
+    ("counts", "cnt", "requests", "num_requests", "n_requests", "num_reqs", "n_reqs", "reqs", "number_of_requests",
+     "request_count", "requests_count", "req_count", "calls", "num_calls", "n_calls", "call_count", "queries",
+     "num_queries", "query_count", "occurrences", "frequency", "freq", "repeat_count", "repeats", "repetitions",
+     "multiplicity", "quantity", "qty", "weight"),
+    may_be_blank=False,
+    most=_MOST_REQUESTS_A_ROW,
+    may_be_nested=False,
 )  # fmt: skip
+# The row's tokens are sums over this many requests, as in OpenAI's usage API and LiteLLM's daily tables.
+_TOTAL_REQUESTS = Column(
+    "total_requests",
+    int,
+    ("num_model_requests", "successful_requests", "api_requests", "total_calls", "invocations",
+     "metrics.successful_requests"),
+    may_be_blank=False,
+    most=_MOST_REQUESTS_A_ROW,
+)  # fmt: skip
+# Several replies to one prompt cost neither as one request nor as several.
+_COMPLETIONS = Column("completions", int, ("n", "num_completions", "num_return_sequences"), may_be_nested=False)
+_CACHE_HIT = Column("cache_hit", str, ("cache_status", "cached", "from_cache"), may_be_nested=False)
+_HIT_WORDS = TRUE_WORDS | {"hit", "semantic hit"}
+_MISS_WORDS = FALSE_WORDS | BLANK_WORDS | {"miss", "semantic miss", "refresh", "disabled", "bypass"}
+_CALL_TYPE = Column("call_type", str, may_be_nested=False)
+# LiteLLM's calls that generate no text.
+_OTHER_CALLS = "embed|rerank|image|transcription|speech|moderation|mcp|search|ocr"
+_ID_HEADINGS = ("request_id", "response_id", "message_id", "completion_id")
+# A bare `id` may be a user's or a row's, unless it looks like a provider's.
+_PROVIDERS_ID = "^(msg_|resp_|chatcmpl-|cmpl-|gen-)"
+_REQUEST_ID = Column(
+    "request_id",
+    str,
+    find=lambda headings: sorted({*named(headings, (*_ID_HEADINGS, "id")), *ending_in(headings, _ID_HEADINGS)}),
+)
+
+
+@dataclass(frozen=True)
+class Requests:
+    table: RequestTable
+    # Without times. An output may be 0.
+    lengths: Traffic
+    # The table's row for each entry.
+    rows: NDArray[np.intp] | slice
+    # Whether each row sums up a period's requests.
+    are_totals: bool
+    notes: list[str]
+
+    def closing_notes(self) -> list[str]:
+        return self.table.failures.doubts() + self.table.ignored_notes()
+
+
+def read_requests(origin: Path | InMemory, chosen: Mapping[str, str], more_columns: Sequence[Column] = ()) -> Requests:
+    table, are_totals = _read_table(origin, chosen, more_columns)
+    notes: list[str] = []
+    kept = _reached_a_model(table, notes)
+    if heading := table.headings.get("completions"):
+        table.refuse_first(
+            kept & (table.values["completions"].fill_null(1).to_numpy() > 1),
+            f"{heading!r} is above 1, and a workload's request has one completion. If it counts requests, pass "
+            f"{column_flag('count', heading)}; or pass over it with --column completions=",
+        )
+    rows: NDArray[np.intp] | slice
+    if "messages" in table.headings:
+        lengths, rows = conversations.requests_in(table, kept, notes)
+    else:
+        lengths = usage.lengths_in(table, kept, chosen, notes)
+        table.refuse_first(
+            kept & (lengths.prompt_tokens == 0), f"prompt_tokens '0' is not a whole number from 1 to {MOST_TOKENS:,}"
+        )
+        lengths = _merge_repeated_lines(table, lengths, kept, chosen, notes)
+        rows = slice(None) if kept.all() else np.flatnonzero(kept)
+        lengths = lengths.taken(rows)
+    if not len(lengths):
+        advice = " To pass over a column, give it no heading, as in --column status=" * bool(table.failures.evidence)
+        raise InputError(f"{table.path} has no request: {'; '.join(notes)}.{advice}")
+    lengths, rows = _counted(table, lengths, rows, are_totals, chosen, notes)
+    if lengths.cached_tokens is not None or named(table.source.headings, ["hash_ids"]):
+        lengths = replace(lengths, shares_prefixes=True)
+    return Requests(table, lengths, rows, are_totals, notes)
 
 
 def read_workload(path: Path | InMemory, chosen: Mapping[str, str], batch_size: int = 1) -> tuple[Workload, list[str]]:
-    """The requests, and notes for the user. `batch_size` is for rows that state none."""
-    rows, notes = _read_rows(path, chosen, batch_size)
-    pa.default_memory_pool().release_unused()
-    columns = {name: rows[name].to_numpy() for name in rows.column_names}
-    del rows
-    pa.default_memory_pool().release_unused()
-    workload = Workload(
-        columns["prompt_tokens"], columns["output_tokens"], columns.get("count"), columns.get("batch_size")
-    )
-    return workload, notes
-
-
-def requests_in(table: RequestTable, verb: str) -> tuple[Mask, list[str]]:
-    """The rows that are requests, and notes on the others."""
-    failed = table.failures.failed
-    idle = _idle(table) & ~failed
-    skipped = failed | idle
-    table.refuse_faults(except_in=skipped)
-    _refuse_half_requests(table, skipped)
-
-    notes = []
-    if failed.any():
-        notes.append(f"{_share(failed)} skipped as failed ({'; '.join(table.failures.evidence)})")
-    if idle.any():
-        notes.append(f"{_share(idle)} skipped as failed or idle, with no tokens or a count of 0")
-    if skipped.all():
-        advice = " To pass over a column, give it no heading, as in --column status=" if failed.any() else ""
-        raise InputError(f"{table.path} has no request to {verb}: {'; '.join(notes)}.{advice}")
-    return ~skipped, notes
-
-
-def _read_rows(path: Path | InMemory, chosen: Mapping[str, str], batch_size: int) -> tuple[pa.Table, list[str]]:
-    table = read_table(path, COLUMNS, chosen)
-    kept, notes = requests_in(table, "price")
-    rows = table.values if kept.all() else table.values.filter(kept)
-    if unanswered := pc.sum(pc.equal(rows["output_tokens"], _ZERO)).as_py():
+    """The requests to be priced, and notes for the user. `batch_size` is for rows that state none."""
+    requests = read_requests(path, chosen)
+    table, lengths, notes = requests.table, requests.lengths, requests.notes
+    if unanswered := int((lengths.output_tokens == 0).sum()):
         notes.append(
             f"output_tokens is 0 in {unanswered:,} of its rows, which are priced as reading the prompt; "
             "remove them if they failed"
         )
-    if "count" in table.headings:
-        notes.append(f"{table.headings['count']!r} is read as the number of requests that each have a row's lengths")
+    if lengths.shares_prefixes:
+        notes.append("its prompts share prefixes; runtimes and GPU costs are for whole prompts, with no prefix cache")
+    sizes = None
     if "batch_size" in table.headings:
-        sizes = rows["batch_size"].fill_null(batch_size)
-        notes += _batch_notes(rows["batch_size"], batch_size)
-        rows = rows.set_column(rows.column_names.index("batch_size"), "batch_size", sizes)
-    notes += table.failures.doubts() + table.guess_notes(["batch_size"], chosen)
-    return rows, notes + table.ignored_notes()
+        stated = table.values["batch_size"].fill_null(0).to_numpy()[requests.rows]
+        notes += _batch_notes(stated, batch_size) + table.guess_notes(["batch_size"], chosen)
+        sizes = np.where(stated > 0, stated, batch_size)
+    notes += requests.closing_notes()
+    del requests, table
+    pa.default_memory_pool().release_unused()
+    cache = (lengths.cached_tokens, lengths.cache_write_tokens)
+    return Workload(lengths.prompt_tokens, lengths.output_tokens, lengths.counts, sizes, *cache), notes
 
 
-def _share(rows: Mask) -> str:
-    count = int(rows.sum())
-    return f"{count:,} of {len(rows):,} rows {'was' if count == 1 else 'were'}"
+def _read_table(
+    origin: Path | InMemory, chosen: Mapping[str, str], more_columns: Sequence[Column]
+) -> tuple[RequestTable, bool]:
+    """And whether its rows are totals."""
+
+    def count_wanted(headings: Sequence[str]) -> int:
+        counts = count_required(headings, usage.MAIN_COLUMNS, chosen)
+        is_derived = chosen.get("output_tokens") == ""
+        return max(counts * (1 + is_derived), 2 * count_required(headings, [conversations.MESSAGES], chosen))
+
+    source = origin if isinstance(origin, InMemory) else open_table(origin, count_wanted)
+    headings = source.headings
+
+    def found(column: Column) -> list[str]:
+        return [headings[index] for index in candidates(headings, column, chosen)]
+
+    main = [heading for column in usage.MAIN_COLUMNS for heading in found(column)]
+    has_totals = bool(found(_TOTAL_REQUESTS)) and not chosen.get("count")
+    are_totals = has_totals or bool(found(_COUNT) and main and all(map(usage.says_sum, main)))
+    if named([*headings, *source.outside_rows], ["ending_at"]) and not (has_totals or found(_COUNT)):
+        raise InputError(
+            f"{'workload' if isinstance(origin, InMemory) else origin} sums up tokens by period, but does not say of "
+            "how many requests. Add a column total_requests, or use a log with a line for each request."
+        )
+    tokens: Sequence[Column] = usage.COLUMNS
+    if found(conversations.MESSAGES) and (not main or "messages" in chosen):
+        tokens = conversations.COLUMNS
+    elif chosen.get("output_tokens") == "" and named(headings, ["total_tokens"]) + ending_in(
+        headings, ["total_tokens"]
+    ):
+        tokens = [replace(column, required=column.name == "prompt_tokens") for column in tokens]
+    if are_totals:
+        tokens = [replace(column, most=_MOST_SUMMED_TOKENS) for column in tokens]
+    # In a usage API, `batch` says whether the Batch API was used.
+    batch_size = replace(BATCH_SIZE, aliases=()) if are_totals else BATCH_SIZE
+    own = (batch_size, _COUNT, _TOTAL_REQUESTS, _COMPLETIONS, _CACHE_HIT, _CALL_TYPE, _REQUEST_ID)
+    return read_table(origin, [*tokens, *own, *more_columns], chosen, source), are_totals
 
 
-def _none_of(table: RequestTable, name: str) -> Mask:
-    """Rows where the column is 0 or blank."""
-    return pc.equal(table.values[name], _ZERO).fill_null(True).to_numpy() & ~table.faulty(name)
-
-
-def _idle(table: RequestTable) -> Mask:
-    idle = _none_of(table, "prompt_tokens") & _none_of(table, "output_tokens")
-    return idle | _none_of(table, "count") if "count" in table.headings else idle
-
-
-def _refuse_half_requests(table: RequestTable, skipped: Mask) -> None:
-    prompt, output = table.values["prompt_tokens"], table.values["output_tokens"]
-    problems = {
-        "prompt_tokens is missing, and every request needs it": prompt.is_null(),
-        "output_tokens is missing, and every request needs it": output.is_null(),
-        f"prompt_tokens '0' is not a whole number from 1 to {MOST_TOKENS:,}": pc.equal(prompt, _ZERO).fill_null(False),
+def _reached_a_model(table: RequestTable, notes: list[str]) -> Mask:
+    """The rows that are requests. The others are counted in the notes."""
+    idle = np.zeros(len(table.values), bool) if "messages" in table.headings else usage.has_no_tokens(table)
+    for name in {"count", "total_requests"} & table.headings.keys():
+        idle |= pc.equal(table.values[name], pa.scalar(0, pa.int32())).fill_null(False).to_numpy()
+    reasons = {
+        f"as failed ({'; '.join(table.failures.evidence)})": table.failures.failed,
+        "as failed or idle, with no tokens or a count of 0": idle,
     }
-    for problem, rows in problems.items():
-        refused = rows.to_numpy() & ~skipped
-        if refused.any():
-            raise table.error_at(int(refused.argmax()), problem)
+    if "cache_hit" in table.headings:
+        reason = f"as answered from a gateway's cache, by {table.headings['cache_hit']!r}"
+        reasons[f"{reason} (if they reached a model, pass --column cache_hit=)"] = _cache_hits(table)
+    if "call_type" in table.headings:
+        is_other = pc.match_substring_regex(table.values["call_type"], _OTHER_CALLS, ignore_case=True)
+        reasons["as calls that generate no text, such as embeddings"] = is_other.fill_null(False).to_numpy()
+    skipped = np.zeros(len(table.values), bool)
+    for reason, rows in reasons.items():
+        if count := int((rows & ~skipped).sum()):
+            notes.append(f"{count:,} of {len(rows):,} rows {'was' if count == 1 else 'were'} skipped {reason}")
+        skipped |= rows
+    table.refuse_faults(except_in=skipped)
+    return ~skipped
 
 
-def _batch_notes(stated: pa.ChunkedArray, batch_size: int) -> list[str]:
-    notes = []
-    least, most = pc.min(stated).as_py(), pc.max(stated).as_py()
-    if least is not None and (least, most) != (batch_size, batch_size):
-        sizes = f"{least}" if least == most else f"{least} to {most}"
+def _cache_hits(table: RequestTable) -> Mask:
+    cells, heading = pc.utf8_lower(table.values["cache_hit"]).fill_null(""), table.headings["cache_hit"]
+    hits, misses = (pc.is_in(cells, pa.array(words)).to_numpy() for words in (_HIT_WORDS, _MISS_WORDS))
+    table.refuse_first(
+        ~hits & ~misses,
+        f"{heading!r} is neither a hit nor a miss. If it counts tokens, pass {column_flag('cached_tokens', heading)}; "
+        "or pass over it with --column cache_hit=",
+    )
+    # A flag that only repeats the count of cached tokens is about the model's own prefix cache.
+    if "cached_tokens" in table.headings and (hits == ~table.is_zero_or_blank("cached_tokens")).all():
+        return np.zeros(len(hits), bool)
+    return hits
+
+
+def _merge_repeated_lines(
+    table: RequestTable, lengths: Traffic, kept: Mask, chosen: Mapping[str, str], notes: list[str]
+) -> Traffic:
+    """Lines with the same ids and prompt are one request, logged block by block. All but its first leave `kept`."""
+    ids = dict(table.copies.get("request_id", {}))
+    for heading in [heading for heading in ids if named([heading], ["id"]) and "request_id" not in chosen]:
+        ids[heading] = pc.if_else(pc.match_substring_regex(ids[heading], _PROVIDERS_ID), ids[heading], None)
+    if not ids or {"count", "total_requests"} & table.headings.keys():
+        return lengths
+    rows = np.flatnonzero(kept & pc.coalesce(*ids.values()).is_valid().to_numpy())
+    keys = {f"id {heading}": values for heading, values in ids.items()} | {"prompt": lengths.prompt_tokens}
+    lines = pa.table(keys | {"output": lengths.output_tokens}).take(rows).append_column("row", pa.array(rows))
+    merged = lines.group_by(list(keys), use_threads=False).aggregate([("row", "min"), ("output", "max")])
+    if len(merged) == len(rows):
+        return lengths
+    firsts = merged["row_min"].to_numpy()
+    repeats = np.zeros(len(kept), bool)
+    repeats[np.setdiff1d(rows, firsts)] = True
+    heading = next(heading for heading, values in ids.items() if values[int(repeats.argmax())].is_valid)
+    if "request_id" not in chosen and re.fullmatch(r"\d{1,9}", ids[heading][int(repeats.argmax())].as_py()):
+        # A counter starts again in each of several files that were joined.
+        table.refuse_first(
+            repeats,
+            f"it repeats the {heading} and the prompt length of an earlier row. If they are one request, pass "
+            f"{column_flag('request_id', heading)}; if not, pass --column request_id=",
+        )
+    notes.append(f"{repeats.sum():,} lines repeat an earlier line's {heading!r}, and each request is counted once")
+    kept &= ~repeats
+    # A stream's count of output tokens grows from line to line.
+    output_tokens = lengths.output_tokens.copy()
+    output_tokens[firsts] = merged["output_max"].to_numpy()
+    return replace(lengths, output_tokens=output_tokens)
+
+
+def _counted(
+    table: RequestTable,
+    lengths: Traffic,
+    rows: NDArray[np.intp] | slice,
+    are_totals: bool,
+    chosen: Mapping[str, str],
+    notes: list[str],
+) -> tuple[Traffic, NDArray[np.intp] | slice]:
+    name = "total_requests" if are_totals and "total_requests" in table.headings else "count"
+    if name not in table.headings:
+        return lengths, rows
+    heading, counts = table.headings[name], table.values[name].fill_null(0).to_numpy()[rows].astype(np.int64)
+    rows = np.arange(len(table.values))[rows]
+    could_be_sums = lengths.prompt_tokens >= counts
+    if not are_totals:
+        is_huge = (lengths.prompt_tokens > _LONGEST_USUAL_PROMPT) | (lengths.output_tokens > _LONGEST_USUAL_OUTPUT)
+        if name not in chosen and could_be_sums.all() and np.mean(is_huge & (counts > 1)) > 1 / 2:
+            raise InputError(
+                f"{table.path}: its tokens look like sums over {heading!r}. If they are, pass "
+                f"{column_flag('total_requests', heading)}; if each request has them, {column_flag(name, heading)}."
+            )
+        notes.append(f"{heading!r} is read as the number of requests that each have a row's lengths")
+        return replace(lengths, counts=counts), rows
+
+    unlikely = ~could_be_sums | (np.maximum(lengths.prompt_tokens, lengths.output_tokens) / counts > MOST_TOKENS)
+    if unlikely.any():
+        raise table.error_at(
+            int(rows[unlikely.argmax()]),
+            f"its tokens cannot be sums over {heading!r}. If each request has them, pass "
+            + column_flag("count", heading),
+        )
+    notes.append(
+        f"its tokens are read as sums over {heading!r}, so each request has its row's mean lengths; "
+        "percentiles of latency leave out how the lengths vary"
+    )
+    lengths, entries = _shared_out(lengths, counts)
+    return lengths, rows[entries]
+
+
+def _shared_out(sums: Traffic, counts: NDArray[np.int64]) -> tuple[Traffic, NDArray[np.intp]]:
+    """Whole lengths with the same sums: the first requests of a row each take one token of a remainder."""
+    cached, written = (
+        np.zeros_like(counts) if one is None else one for one in (sums.cached_tokens, sums.cache_write_tokens)
+    )
+    # Running sums, so that no request's cached tokens come to more than its prompt.
+    each, remainders = np.divmod([cached, cached + written, sums.prompt_tokens, sums.output_tokens], counts)
+    edges = np.sort([np.zeros_like(counts), *remainders, counts], axis=0).T
+    entries, group = np.nonzero(np.diff(edges))
+    cached, in_cache, prompt, output = each[:, entries] + (edges[entries, group] < remainders[:, entries])
+    lengths = Traffic(
+        prompt,
+        output,
+        counts=np.diff(edges)[entries, group],
+        cached_tokens=None if sums.cached_tokens is None else cached,
+        cache_write_tokens=None if sums.cache_write_tokens is None else in_cache - cached,
+    )
+    return lengths, entries
+
+
+def _batch_notes(sizes: NDArray[np.int32], batch_size: int) -> list[str]:
+    """`sizes` is 0 where a row states none."""
+    stated, notes = sizes[sizes > 0], []
+    if (stated != batch_size).any():
+        least, most = stated.min(), stated.max()
         instead = f", not at --batch-size {batch_size}" if batch_size > 1 else ""
-        notes.append(f"each row is priced at its own batch size ({sizes}){instead}")
-        if stated.null_count:
-            notes.append(f"batch_size is blank in {stated.null_count:,} of its rows, and taken to be {batch_size}")
+        notes.append(f"each row is priced at its own batch size ({least}{f' to {most}' * int(most > least)}){instead}")
+        if blanks := len(sizes) - len(stated):
+            notes.append(f"batch_size is blank in {blanks:,} of its rows, and taken to be {batch_size}")
     return notes

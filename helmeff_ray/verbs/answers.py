@@ -31,6 +31,7 @@ _ROWS_PER_BLOCK = 100_000
 _LAST_COLUMNS = (
     "interpolated", "interpolated_requests", "min_batch_size", "price_source", "first_token_s", "token_s",
     "usd_per_million_tokens", "usd_per_million_output_tokens", *PERCENTILE_COLUMNS, "run", "tp",
+    "cached_tokens", "cache_write_tokens", "total_cached_tokens", "total_cache_write_tokens",
 )  # fmt: skip
 
 
@@ -59,9 +60,11 @@ def answer(
     def pricer_at(model: CostModel, rates: Rates, batch_size: int) -> Pricer:
         predictor = predictor_at(model, batch_size, question.completions)
 
-        def pricer(prompt: Floats, output: Floats) -> Figures:
+        def pricer(
+            prompt: Floats, output: Floats, /, cached: Floats | float = 0, cache_write: Floats | float = 0
+        ) -> Figures:
             whole = predictor(prompt, output)
-            figures = rates.figures(whole, prompt, output, batch_size, question.completions)
+            figures = rates.figures(whole, prompt, output, batch_size, question.completions, cached, cache_write)
             return figures | _token_times(predictor, whole, prompt, output)
 
         return pricer

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from helmeff_ray.arguments import in_callers_words
 from helmeff_ray.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def warn_once(notes: Iterable[tuple[str, str | None]]) -> None:
     targets: dict[str, list[str]] = {}
     for target, note in notes:
         if note:
-            targets.setdefault(note.rstrip("."), []).append(target)
+            targets.setdefault(in_callers_words(note).rstrip("."), []).append(target)
     for note, names in targets.items():
         log.warning("%s: %s%s", listing(list(dict.fromkeys(names)), 4), note, "" if note.endswith("?") else ".")
 

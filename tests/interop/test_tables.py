@@ -177,7 +177,7 @@ def test_odd_rows_far_into_a_file_lose_no_other_row(read):
         ("isl,osl,batch\n1,2,b-7", "line 2: batch_size 'b-7' is not a number .its heading is 'batch'"),
         ("isl,osl,success\n1,2,yes\n1,2,partly", "line 3: success 'partly' could mean success or failure"),
         ("isl,osl,status\n1,2,0\n1,2,1", "line 3: status '1' could mean success or failure"),
-        ("isl,osl,status\n1,2,paid", "no request to price.*status is 'paid'"),
+        ("isl,osl,status\n1,2,paid", "has no request.*status is 'paid'"),
         ("prompt_tokens,output_tokens\n", "has no rows"),
         ("[]", "has no rows"),
         ("", "is empty"),

@@ -101,3 +101,40 @@ def test_azures_trace(reference):
     traffic, _ = read_traffic(reference / "traces/AzureLLMInferenceTrace_conv.csv", {})
     assert len(traffic) == 19366 and traffic.arrival_s[1] == pytest.approx(4.314579, abs=1e-6)
     assert (np.diff(traffic.arrival_s) >= 0).all()
+
+
+@pytest.mark.parametrize(
+    ("heading", "times", "tick_s"),
+    [
+        ("timestamp", ["2026-03-05 08:00:00", "2026-03-05 09:00:00", "2026-03-05 12:00:00"], 3600),
+        ("timestamp", ["2026-03-05 08:00", "2026-03-05 08:05"], 300),
+        ("timestamp", [1700000007, 1700000022.2, 1700000036.9, 1700000052], 15),
+        ("timestamp", ["2026-03-28T00:00+01:00", "2026-03-29T00:00+01:00", "2026-03-30T00:00+02:00"], 82_800),
+        ("date", ["2026-03-05", "2026-03-06"], 86_400),
+        ("hour", [8, 9, 10], 3600),
+        ("arrival_s", [0, 3600, 7200], 3600),
+        ("arrival_s", [0, 60, 120], 0),
+    ],
+)
+def test_counts_are_spread_over_their_period(read, heading, times, tick_s):
+    traffic, _ = read("\n".join([f"{heading},isl,osl,requests", *(f"{time},9,5,200" for time in times)]))
+    assert traffic.tick_s == pytest.approx(tick_s, rel=0.02)
+    assert traffic.arrival_s[0] == 0 and traffic.arrival_s[150] == pytest.approx(0.75 * tick_s, rel=0.15)
+
+
+def test_a_log_shows_its_tick_by_shared_times_and_a_lone_burst_stays_one(read):
+    assert read(timed("timestamp", *np.repeat(1700000000 + 10 * np.arange(6), 4)))[0].tick_s == 10
+    assert read(timed("timestamp_ms", *np.repeat(100 * np.arange(6), 4)))[0].tick_s == 0.1
+    assert read(timed("timestamp", *(1700000000 + 10 * np.arange(6)), *[1700000020] * 9))[0].tick_s == 1
+    assert "could each be the time" in read("date,hour,isl,osl\n2026-03-05,8,1,1")[1]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [["1.70965E+12", "1.70966E+12"], ["1.70965E+09"] * 2, [1709650000000, 1709650000000, 1709660000000]],
+)
+def test_times_that_a_spreadsheet_rounded_are_refused(read, times):
+    with pytest.raises(InputError, match="lost its last digits"):
+        read(timed("timestamp", *times))
+    assert len(read(timed("timestamp", *times), needs_times=False)[0]) == len(times)
+    assert read(timed("timestamp", "1.709650000123e12", "1.709650002623e12"))[0].arrival_s[1] == pytest.approx(2.5)

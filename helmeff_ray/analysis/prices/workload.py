@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -27,8 +27,16 @@ _SUMMED = (*_BATCH_TIMES, *_FLAGS, *_COSTS)
 _WAITS, _PERCENTILES = ("runtime_s", "first_token_s", "token_s"), (50, 95, 99)
 
 Figures = dict[str, NDArray[Any]]
-# The figures of requests with these prompt and output lengths.
-Pricer = Callable[[Floats, Floats], Figures]
+
+
+class Pricer(Protocol):
+    """The figures of requests with these lengths. Cached and written tokens are parts of the prompt."""
+
+    def __call__(
+        self, prompt: Floats, output: Floats, /, cached: Floats | float = 0, cache_write: Floats | float = 0
+    ) -> Figures: ...
+
+
 # The pricer for a batch size.
 PricerAt = Callable[[int], Pricer]
 
@@ -42,16 +50,24 @@ PERCENTILE_COLUMNS = tuple(_percentile_column(name, percent) for name in _WAITS 
 
 @dataclass(frozen=True)
 class Workload:
-    prompt_tokens: NDArray[np.int32]
-    output_tokens: NDArray[np.int32]
+    prompt_tokens: NDArray[np.integer]
+    output_tokens: NDArray[np.integer]
     # How many requests each entry stands for; None for one each.
     counts: NDArray[np.integer] | None = None
     # The size of the batch that each is served in; None where the question says.
     batch_sizes: NDArray[np.int32] | None = None
+    # The parts of each prompt that were read from a provider's cache, and written to it.
+    cached_tokens: NDArray[np.integer] | None = None
+    cache_write_tokens: NDArray[np.integer] | None = None
+
+    @property
+    def _cache_parts(self) -> dict[str, NDArray[np.integer]]:
+        parts = {"cached": self.cached_tokens, "cache_write": self.cache_write_tokens}
+        return {name: tokens for name, tokens in parts.items() if tokens is not None}
 
     def distinct(self) -> Self:
         """The same requests, with like ones counted so that they are priced once."""
-        if self.counts is not None or self.batch_sizes is not None:
+        if self.counts is not None or self.batch_sizes is not None or self._cache_parts:
             return self
         # Both lengths go into one key, of 32 bits where they fit: that sorts faster, in half the memory.
         output_bits = int(self.output_tokens.max()).bit_length()
@@ -73,6 +89,7 @@ class Workload:
         optional = {"requests": self.counts, "batch_size": self.batch_sizes}
         own = {"prompt_tokens": self.prompt_tokens, "output_tokens": self.output_tokens}
         stated = {name: values for name, values in optional.items() if values is not None}
+        stated |= {f"{name}_tokens": tokens for name, tokens in self._cache_parts.items()}
         tables = []
         for part, figures in self._chunks(pricer_at, batch_size):
             columns = {name: values[part] for name, values in (own | stated).items()}
@@ -101,6 +118,8 @@ class Workload:
         totals |= per_million(sums["cost_usd"], sums["prompt_tokens"], sums["output_tokens"] * completions)
         for name, percent in itertools.product(_WAITS, _PERCENTILES):
             totals[_percentile_column(name, percent)] = times[name].percentile(percent)
+        for name, tokens in self._cache_parts.items():
+            totals[f"total_{name}_tokens"] = int((tokens if self.counts is None else tokens * self.counts).sum())
         if self.batch_sizes is not None:
             totals["min_batch_size"] = int(self.batch_sizes.min())
             totals["batch_size"] = int(self.batch_sizes.max())
@@ -126,16 +145,20 @@ class Workload:
         for start in range(0, len(self.prompt_tokens), _CHUNK):
             part = slice(start, start + _CHUNK)
             prompt, output = self.prompt_tokens[part].astype(float), self.output_tokens[part].astype(float)
+            cache = {name: tokens[part].astype(float) for name, tokens in self._cache_parts.items()}
             if self.batch_sizes is None:
-                yield part, pricer_at(batch_size)(prompt, output)
+                yield part, pricer_at(batch_size)(prompt, output, **cache)
             else:
-                yield part, _at_own_batch_sizes(pricer_at, prompt, output, self.batch_sizes[part])
+                yield part, _at_own_batch_sizes(pricer_at, prompt, output, cache, self.batch_sizes[part])
 
 
-def _at_own_batch_sizes(pricer_at: PricerAt, prompt: Floats, output: Floats, sizes: NDArray[np.int32]) -> Figures:
+def _at_own_batch_sizes(
+    pricer_at: PricerAt, prompt: Floats, output: Floats, cache: dict[str, Floats], sizes: NDArray[np.int32]
+) -> Figures:
     figures: Figures = {}
     for size in np.unique(sizes):
         rows = sizes == size
-        for name, values in pricer_at(int(size))(prompt[rows], output[rows]).items():
+        own_cache = {name: tokens[rows] for name, tokens in cache.items()}
+        for name, values in pricer_at(int(size))(prompt[rows], output[rows], **own_cache).items():
             figures.setdefault(name, np.empty(len(sizes), values.dtype))[rows] = values
     return figures

@@ -1,12 +1,16 @@
 """A file of requests becomes typed columns, its failed rows, and an account of what was not used."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from helmeff_ray.errors import InputError, describe
@@ -40,9 +44,20 @@ class RequestTable:
     failures: Failures
     # The headings of the columns that were not used.
     ignored: list[str]
+    # For each of `values`: the file's columns that it was made of, by their headings.
+    copies: dict[str, dict[str, pa.ChunkedArray]]
 
     def error_at(self, row: int, problem: str) -> InputError:
         return InputError(f"{self.path} {self.source.place(row)}: {problem}.")
+
+    def refuse_first(self, rows: Mask, problem: str) -> None:
+        if rows.any():
+            raise self.error_at(int(rows.argmax()), problem)
+
+    def is_zero_or_blank(self, name: str) -> Mask:
+        values = self.values[name]
+        # Compared with Python's own 0, a column would first be copied to 64 bits.
+        return pc.equal(values, pa.scalar(0, values.type)).fill_null(True).to_numpy() & ~self.faulty(name)
 
     def faulty(self, name: str) -> Mask:
         mask = np.zeros(len(self.values), bool)
@@ -152,36 +167,43 @@ def _read(
     positions = locate(source.headings, wanted, chosen, where)
     signals = locate_signals(source.headings, chosen, where) if finds_failures else {}
     # A column of signals goes by its position, since a table may have several of one kind.
-    signal_positions = {Column(str(position), str): position for position in signals}
-    values, faults = _read_columns(source, positions | signal_positions)
-    if not len(values):
+    signal_positions = {Column(str(position), str): [position] for position in signals}
+    copies, faults = _read_columns(source, positions | signal_positions)
+    if not copies:
         raise InputError(f"{path} has no rows.")
+    values = pa.table({name: reduce(pc.coalesce, own.values()) for name, own in copies.items()})
     failures, understood = _find_failures(path, source, signals, values)
-    used = {*positions.values(), *understood}
+    used = {*chain.from_iterable(positions.values()), *understood}
     ignored = [heading.strip() for position, heading in enumerate(source.headings) if position not in used]
     return RequestTable(
         path,
         source,
         values.select([column.name for column in positions]),
-        {column.name: source.headings[position].strip() for column, position in positions.items()},
+        {column.name: source.headings[found[0]].strip() for column, found in positions.items()},
         faults,
         failures,
         [heading for heading in [*ignored, *source.outside_rows] if heading],
+        copies,
     )
 
 
-def _read_columns(source: Source, positions: dict[Column, int]) -> tuple[pa.Table, dict[str, list[Faults]]]:
-    batches, rows_before = [], 0
+def _read_columns(
+    source: Source, positions: dict[Column, list[int]]
+) -> tuple[dict[str, dict[str, pa.ChunkedArray]], dict[str, list[Faults]]]:
+    """Each wanted column's cells by their heading, which is empty for a table with no rows; and their faults."""
+    places = [(column, position) for column, found in positions.items() for position in found]
+    chunks: dict[str, dict[str, list[pa.Array]]] = defaultdict(lambda: defaultdict(list))
     all_faults: dict[str, list[Faults]] = {}
-    for batch in source.batches(list(positions.values())):
-        values = {}
-        for column, cells in zip(positions, batch, strict=True):
-            values[column.name], faults = read_cells(cells, column, source.decimal_comma)
+    rows_before = 0
+    for batch in source.batches([position for _, position in places]):
+        for (column, position), cells in zip(places, batch, strict=True):
+            values, faults = read_cells(cells, column, source.decimal_comma)
+            chunks[column.name][source.headings[position].strip()].append(values)
             if faults:
                 all_faults.setdefault(column.name, []).append(faults._replace(rows=faults.rows + rows_before))
-        batches.append(pa.table(values))
         rows_before += len(batch[0])
-    return pa.concat_tables(batches) if batches else pa.table({}), all_faults
+    copies = {name: {heading: pa.chunked_array(own[heading]) for heading in own} for name, own in chunks.items()}
+    return copies if rows_before else {}, all_faults
 
 
 def _find_failures(
