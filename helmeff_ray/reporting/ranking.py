@@ -41,8 +41,9 @@ class Ranking:
 
     def text(self) -> str:
         sentences = [f"For Poisson arrivals, and requests of {self.requests}, with {goal_text(self.goal)}."]
-        if self.capacities[0]["rate_is_peak"]:
-            sentences.append("The rate is that of the workload's busiest minute.")
+        if any(row["rate_is_peak"] for row in self.capacities):
+            sentences.append("The rate is that of the workload's hardest stretch.")
+        sentences += {f"{row['caveat']}." for row in self.capacities if row["caveat"]}
         if len(self._able) > 1:
             sentences.append(_against(*self._able[:2]))
         sentences += [

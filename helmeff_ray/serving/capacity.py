@@ -1,4 +1,4 @@
-"""The highest rate that one replica takes inside latency limits, and the replicas that a trace needs."""
+"""The highest rate that one replica takes inside an SLO."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -17,8 +17,10 @@ from helmeff_ray.serving.simulation import (
     saturation_rate,
     server_of,
     simulate_stage,
+    size_limit_of,
     steady_requests,
     taken,
+    too_long,
 )
 from helmeff_ray.serving.stage_summary import Limits, Requests
 from helmeff_ray.sweep.traffic import Traffic
@@ -32,9 +34,8 @@ _LEAST_LOAD = 1e-4
 _WARM_UP_SHARE = 0.05
 # A limit that held up the queue for this share of the time is the bottleneck.
 _BINDING_SHARE = 0.01
-# A trace's peak is over a minute, or over all of a shorter one. Below the least, it is a burst and has no rate.
-PEAK_WINDOW_S, LEAST_TRACE_S = 60.0, 10.0
-_MOST_PEAK_REQUESTS = 20_000
+# A trace may hold a stray request that the server must refuse. Beyond this share, the traffic does not fit it.
+_MOST_TOO_LONG = 0.01
 _CURVE_LOADS, _CURVE_REQUESTS = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.86, 0.92, _MOST_LOAD), 3000
 
 
@@ -68,7 +69,7 @@ class Capacity:
     max_rate_low: float
     max_rate_high: float
     saturation_rate: float
-    # The name of a limit, or "throughput"; and the part of the server that is used up there.
+    # The name of a limit, "throughput" or "context"; and the part of the server that is used up there.
     limited_by: str
     bottleneck: str | None
     # At the goal's percentile and `max_rate`; of an idle server, where that is 0.
@@ -82,6 +83,13 @@ class Capacity:
 def capacity_of(calibration: Calibration, lengths: Traffic, goal: Goal, constant: bool = False) -> Capacity:
     """For Poisson arrivals, or `constant` ones."""
     server = server_of(calibration)
+    refused = float(np.average(too_long(server, lengths), weights=lengths.counts))
+    if refused >= _MOST_TOO_LONG or refused > 1 - goal.percentile / 100:
+        problem = (
+            f"{100 * refused:.3g}% of the requests are larger than its {size_limit_of(server)}, so it would refuse "
+            "them at any rate. More replicas do not help"
+        )
+        return Capacity(0, 0, 0, 0, "context", None, Limits(), problem=problem)
     # The same requests at every rate, so that latency rises smoothly with it.
     unit = lengths.at_rate(1, steady_requests(server, lengths), np.random.default_rng(0), constant)
     saturation = saturation_rate(server, lengths)
@@ -150,56 +158,12 @@ def _bottleneck(usage: Usage, limited_by: str) -> str:
 def _why_never(server: Server, idle: Requests, goal: Goal, limit: str) -> str:
     seconds = getattr(goal.times(idle), limit)
     if math.isinf(seconds):
-        cache = server.bounds.kv_cache_tokens
-        return f"{1 - idle.ok.mean():.0%} of the requests are larger than its KV cache of {cache:,.0f} tokens"
+        return f"{1 - idle.ok.mean():.1%} of the requests are larger than its {size_limit_of(server)}"
     what = "first tokens" if limit == "first_token_s" else "times per token"
     return (
         f"even an idle server misses the limit of {units.duration(getattr(goal.limits, limit))}: "
         f"percentile {goal.percentile:g} of its {what} is {units.duration(seconds)}. More replicas do not help"
     )
-
-
-class Peak(NamedTuple):
-    """The busiest minute of a trace."""
-
-    rate: float
-    # With what came just before, which the server is still busy with.
-    traffic: Traffic
-    # Where the minute begins in that.
-    first: int
-
-
-def peak_of(trace: Traffic) -> Peak | None:
-    """None without arrival times, and for a burst."""
-    if trace.arrival_s is None or (span_s := float(np.ptp(trace.arrival_s))) < LEAST_TRACE_S:
-        return None
-    window_s = min(PEAK_WINDOW_S, span_s * len(trace) / (len(trace) - 1))
-    ends = np.searchsorted(trace.arrival_s, trace.arrival_s + window_s)
-    first = int((ends - np.arange(len(trace))).argmax())
-    count = int(ends[first]) - first
-    start = int(np.searchsorted(trace.arrival_s, trace.arrival_s[first] - window_s))
-    start = max(start, first - _MOST_PEAK_REQUESTS)
-    kept = slice(start, first + min(count, _MOST_PEAK_REQUESTS))
-    traffic = Traffic(trace.prompt_tokens[kept], trace.output_tokens[kept], trace.arrival_s[kept])
-    return Peak(count / window_s, traffic, first - start)
-
-
-def replicas_for_peak(server: Server, peak: Peak, goal: Goal, least: int) -> int | None:
-    """A trace may be burstier than Poisson, so its busiest minute is played. None if that is too slow on any number."""
-
-    def meets(replicas: int) -> bool:
-        requests = serve(server, peak.traffic, replicas=replicas).as_seen(server.delay)
-        return not goal.missed(taken(requests, slice(peak.first, None)))
-
-    too_few, enough = least - 1, least
-    while not meets(enough):
-        if enough >= len(peak.traffic):
-            return None
-        too_few, enough = enough, 2 * enough
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if meets(middle) else (middle, enough)
-    return enough
 
 
 def latency_curve(

@@ -17,7 +17,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 @dataclass(frozen=True)
 class Served:
-    """What the replicas did, before any delay outside them. A request too large for the cache has no times."""
+    """What the replicas did, before any delay outside them. A request too long for the server has no times."""
 
     traffic: Traffic
     arrival_s: Floats
@@ -52,7 +52,7 @@ def serve(
     # A request for no output still takes the step that reads its prompt.
     prompts = np.maximum(traffic.prompt_tokens, 1).astype(np.int64)
     outputs = np.maximum(traffic.output_tokens, 1).astype(np.int64)
-    fitting = np.flatnonzero(prompts + outputs <= server.bounds.kv_cache_tokens)
+    fitting = np.flatnonzero(prompts + outputs <= server.longest_request)
     arrival_s = np.zeros(len(traffic)) if concurrency or traffic.arrival_s is None else traffic.arrival_s.astype(float)
     times = np.full((4, len(traffic)), np.nan)
     pause_s = server.delay.request_s + server.delay.prompt_token_s * float(prompts.mean())

@@ -62,6 +62,12 @@ class Server:
     step: StepTime
     delay: Delay
     bounds: Bounds
+    # Its max_model_len, which a request's prompt and output together must not exceed.
+    context_tokens: float = math.inf
+
+    @property
+    def longest_request(self) -> float:
+        return min(self.context_tokens, self.bounds.kv_cache_tokens)
 
     def slowed(self, factor: float) -> "Server":
         times = {name: value * factor for name, value in self.step._asdict().items() if name.endswith("_s")}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from helmeff_ray.serving.calibration.calibrate import Calibration
 from helmeff_ray.serving.play import Served, serve
@@ -72,14 +73,19 @@ def simulate_stage(
     row["most_sequences"] = max((usage.most_sequences for usage in served.usages), default=0)
     row["most_kv_tokens"] = max((usage.most_kv_tokens for usage in served.usages), default=0)
     if row["failed"]:
-        notes.append(f"{row['failed']:,} requests fail, since each is larger than {_cache_of(server)}")
+        notes.append(f"{row['failed']:,} requests fail, since each is larger than the {size_limit_of(server)}")
     if row["overloaded"]:
         notes.append("overloaded: its queue grows, so that its latencies depend on how long the stage is")
     return Simulated(row, requests, notes)
 
 
-def _cache_of(server: Server) -> str:
-    return f"the KV cache of {server.bounds.kv_cache_tokens:,.0f} tokens"
+def size_limit_of(server: Server) -> str:
+    what = "context" if server.context_tokens <= server.bounds.kv_cache_tokens else "KV cache"
+    return f"{what} of {server.longest_request:,.0f} tokens"
+
+
+def too_long(server: Server, traffic: Traffic) -> NDArray[np.bool_]:
+    return traffic.prompt_tokens.astype(np.int64) + traffic.output_tokens > server.longest_request
 
 
 def server_of(calibration: Calibration) -> Server:
@@ -98,8 +104,8 @@ def taken(requests: Requests, chosen: np.ndarray | slice) -> Requests:
 
 
 def steps_a_prompt(server: Server, lengths: Traffic) -> float:
-    """The mean, over those that fit the cache. Such steps are simulated one by one."""
-    prompts = np.where(lengths.prompt_tokens < server.bounds.kv_cache_tokens, lengths.prompt_tokens, 0)
+    """The mean, over those that fit. Such steps are simulated one by one."""
+    prompts = np.where(lengths.prompt_tokens < server.longest_request, lengths.prompt_tokens, 0)
     return float(np.average(prompts, weights=lengths.counts)) / server.bounds.step_tokens
 
 

@@ -8,8 +8,10 @@ import pyarrow as pa
 from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.errors import InputError
 from helmeff_ray.serving import costs
-from helmeff_ray.serving.capacity import LEAST_TRACE_S, Capacity, Goal, Peak, capacity_of, peak_of, replicas_for_peak
+from helmeff_ray.serving.capacity import Capacity, Goal, capacity_of
+from helmeff_ray.serving.peak import LEAST_TRACE_S, Peak, duration_of
 from helmeff_ray.serving.simulation import doubted, server_of
+from helmeff_ray.sweep.traffic import Traffic
 from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.check_command import check_command
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
@@ -26,7 +28,7 @@ def capacity(
     first_token_s: float | None = None,
     token_s: float | None = None,
     percentile: float = 95,
-    rate: float | None = None,
+    rate: float | Sequence[float] | None = None,
     target: str | None = None,
     arrivals: str = "poisson",
     columns: Mapping[str, str] | None = None,
@@ -35,14 +37,16 @@ def capacity(
 ) -> pa.Table:
     """Each target's highest simulated rate inside the limits, and its price, cheapest first.
 
-    With `rate`, or a workload that has arrival times, also the replicas and GPUs for that rate or its busiest minute.
+    With `rate`, or a workload that has arrival times, also the replicas and GPUs for each rate or for its peak.
     """
     goal = _goal(first_token_s, token_s, percentile)
-    servers.check_number("--rate", rate, 1e-6, 1e9)
+    asked_rates = servers.listed(rate)
+    for one_rate in asked_rates:
+        servers.check_number("--rate", one_rate or 0, 1e-6, 1e9)
     constant = servers.is_constant(arrivals)
     everyone = servers.stored_targets(run_dir, more_runs)
     targets = servers.named(everyone, target)
-    traffic = servers.traffic_from(workload, columns, needs_times=False if rate else None)
+    traffic = servers.traffic_from(workload, columns, needs_times=False if asked_rates else None)
     price_lists = {one.run_dir: pricing(one.run_dir, prices, gpu_usd_per_hour) for one in everyone}
     servers.require_a_simulator(targets, traffic)
 
@@ -51,10 +55,12 @@ def capacity(
 
     request = costs.MeanRequest.of(traffic)
     apis = [(one.name, usd) for one in everyone if (usd := request.usd_by_the_token(rates_of(one))) is not None]
-    peak = None if rate else peak_of(traffic)
-    if not rate and peak is None and traffic.arrival_s is not None:
+    duration_s = duration_of(traffic)
+    if duration_s is None and traffic.arrival_s is not None:
         warn_once([("workload", f"its times span under {LEAST_TRACE_S:g} s, too little for a peak; give --rate")])
-    demand = _Demand(goal, request, peak.rate if peak else rate, peak, min(apis, key=lambda api: api[1], default=None))
+    mean_rates = list(dict.fromkeys(map(float, asked_rates))) or [duration_s and len(traffic) / duration_s]
+    cheapest_api = min(apis, key=lambda api: api[1], default=None)
+    demands = [_Demand(goal, traffic, request, mean_rate, duration_s, cheapest_api) for mean_rate in mean_rates]
 
     rows, notes = [], list[tuple[str, str | None]]()
     for one in targets:
@@ -63,16 +69,18 @@ def capacity(
             notes.append((one.name, f"not simulated: {one.calibration.problem}"))
             if not one.record.stages:
                 continue
-        row = demand.row(one, found, rates_of(one))
-        row["check_command"] = found and check_command(one, found, goal.limits, workload, columns or {}, constant)
-        rows.append(row)
+        command = found and check_command(one, found, goal.limits, workload, columns or {}, constant)
+        rows += [demand.row(one, found, rates_of(one), command) for demand in demands]
         notes += [(one.name, note) for note in [*one.notes_on(traffic), *found.extrapolations]] if found else []
     runs = [(own, [one.model for one in everyone if one.run_dir == folder]) for folder, own in price_lists.items()]
     warn_of_unused_prices(*runs, target_names=[row["target"] for row in rows])
     warn_once(notes)
 
-    cost = "usd_per_hour" if rate else "usd_per_million_tokens"
-    rows.sort(key=lambda row: (math.inf if row[cost] is None else row[cost], -(row["max_rate"] or 0)))
+    def rank(row: dict[str, Any]) -> tuple[float, ...]:
+        usd = row["usd_per_hour" if row["mean_rate"] else "usd_per_million_tokens"]
+        return mean_rates.index(row["mean_rate"]), math.inf if usd is None else usd, -(row["max_rate"] or 0)
+
+    rows.sort(key=rank)
     return table_of(rows, arrivals=arrivals)
 
 
@@ -88,33 +96,40 @@ def _goal(first_token_s: float | None, token_s: float | None, percentile: float)
 @dataclass(frozen=True)
 class _Demand:
     goal: Goal
+    traffic: Traffic
     request: costs.MeanRequest
-    # As given, or that of the peak.
-    rate: float | None
-    peak: Peak | None
+    # As given, or that of the whole trace.
+    mean_rate: float | None
+    # Of a trace that is sized for its peak.
+    duration_s: float | None
     # The cheapest that is priced by the token, and its price of one request.
     api: tuple[str, float] | None
 
-    def row(self, target: servers.StoredTarget, found: Capacity | None, rates: Rates) -> dict[str, Any]:
+    def row(
+        self, target: servers.StoredTarget, found: Capacity | None, rates: Rates, command: str | None
+    ) -> dict[str, Any]:
         """`found` is None for a target that cannot be simulated, whose latency is not known."""
-        replicas, fewest, most = self._replicas(target, found)
+        peak = Peak(server_of(target.calibration), self.traffic, self.duration_s) if found and self.duration_s else None
+        rate = peak.rate if peak else self.mean_rate
+        peak_to_mean = max(rate / self.mean_rate, 1) if rate and self.mean_rate else 1
+        replicas, fewest, most = self._replicas(target, found, peak)
         problem = found.problem if found else target.calibration.problem
-        if found and found.max_rate and self.rate and replicas is None:
-            problem = "the requests of the busiest minute miss the limits even on idle servers"
+        if found and found.max_rate and peak and replicas is None:
+            problem = "a stretch of the trace misses the SLO even on idle servers. More replicas do not help"
         times = found.times if found else (None, None)
         return {
             "target": target.name,
             "device": target.model.device,
             **{name: getattr(found, name, None) for name in _OF_A_REPLICA},
             **costs.unit_costs(found, rates, self.request),
-            "rate": self.rate and float(self.rate),
-            "rate_is_peak": self.peak is not None,
+            "rate": rate,
+            "rate_is_peak": peak is not None,
             "replicas": replicas,
             "replicas_low": fewest,
             "replicas_high": most,
-            **costs.fleet_costs(self.rate, replicas, rates, self.request),
+            **costs.fleet_costs(self.mean_rate, replicas, rates, self.request),
             "gpus_per_replica": rates.gpus,
-            **costs.break_even(found, rates, self.request, self.api),
+            **costs.break_even(found, rates, self.request, self.api, peak_to_mean),
             "percentile": float(self.goal.percentile),
             **{
                 name: seconds if seconds and math.isfinite(seconds) else None
@@ -127,16 +142,24 @@ class _Demand:
             "price_date": rates.price_date,
             "price_source": rates.price_source,
             "run": str(target.run_dir),
+            "check_command": command,
+            "mean_rate": self.mean_rate,
+            "peak_start_s": peak and peak.start_s,
+            "peak_seconds": peak and float(peak.seconds),
+            "caveat": found and servers.caveat_of(self.traffic),
         }
 
-    def _replicas(self, target: servers.StoredTarget, found: Capacity | None) -> list[int | None]:
+    def _replicas(self, target: servers.StoredTarget, found: Capacity | None, peak: Peak | None) -> list[int | None]:
         """The answer; and what it would be on the fastest and on the slowest that the server may be."""
-        if not (found and found.max_rate and self.rate):
+        if not (found and found.max_rate and self.mean_rate):
             return [None, None, None]
-        counts = [
-            costs.replicas_at(self.rate, one) for one in (found.max_rate, found.max_rate_high, found.max_rate_low)
-        ]
-        if self.peak is None:
-            return counts
-        speeds = zip((server_of(target.calibration), *doubted(target.calibration)), counts, strict=True)
-        return [least and replicas_for_peak(server, self.peak, self.goal, least) for server, least in speeds]
+        if peak is None:
+            max_rates = (found.max_rate, found.max_rate_high, found.max_rate_low)
+            return [costs.replicas_at(self.mean_rate, one) for one in max_rates]
+        replicas = peak.replicas(server_of(target.calibration), self.goal, found.max_rate)
+        if replicas is None:
+            return [None, None, None]
+        faster, slower = doubted(target.calibration)
+        fewest = peak.replicas(faster, self.goal, found.max_rate_high) if replicas > 1 else 1
+        most = peak.replicas(slower, self.goal, found.max_rate_low, least=replicas) if found.max_rate_low else None
+        return [replicas, min(fewest or replicas, replicas), most]

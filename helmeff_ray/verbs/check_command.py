@@ -16,6 +16,8 @@ _LEAST_SECONDS, _LEAST_REQUESTS, _LEAST_LIFETIMES = 60, 400, 15
 _LOAD_SWEEPS = ("sweep=serving", "sweep=load")
 # What says where results go, or what was played; the rest says which server it is.
 _REPLACED = ("sweep", "run_dir", "grid", "sampling")
+# The keys of an entry that may list several values, and what comes before the value in a target's name.
+_AXES = {"backend": "", "tp": "tp", "pp": "pp", "dtype": ""}
 _KEPT_LOAD_KEYS = ("load.kv_cache_tokens", "load.max_sequences", "load.step_tokens", "load.clients")
 
 
@@ -51,8 +53,25 @@ def _server_words(target: StoredTarget) -> list[str]:
             continue
         is_ours = target.model.model in target.manifest.config.get("model", {})
         if is_ours and any(word.lstrip("+") in _LOAD_SWEEPS for word in words):
-            return [word for word in words if _names_the_server(word)]
+            return [word for word in words if _names_the_server(word)] + _alone(target)
     return ["model.api.url=URL", f"model.api.id={target.model.id or 'ID'}"]
+
+
+def _alone(target: StoredTarget) -> list[str]:
+    """Overrides that leave out the sweep's other entries, variants, layouts and GPU types."""
+    config, name, variant = target.manifest.config, target.model.model, target.record.settings.get("variant")
+    words = [f"~model.{other}" for other in config["model"] if other != name]
+    variants = (config["model"][name] or {}).get("variants") or {}
+    words += [f"~model.{name}.variants.{other}" for other in variants if other != variant]
+    # A target's name has a label for each key that lists several values.
+    labels = target.name.split("/")[1 + bool(variant) :]
+    key = f"model.{name}.variants.{variant}" if variant else f"model.{name}"
+    axes = [(f"{key}.{axis}", target.entry.get(axis), prefix) for axis, prefix in _AXES.items()]
+    axes.append(("cluster.accelerator", (config.get("cluster") or {}).get("accelerator"), ""))
+    for axis, values, prefix in axes:
+        if isinstance(values, list) and len(values) > 1:
+            words += [f"{axis}={value}" for value in values if f"{prefix}{value}" in labels]
+    return words
 
 
 def _names_the_server(word: str) -> bool:

@@ -3,9 +3,10 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +17,10 @@ from helmeff_ray.interop.traffic import read_traffic
 from helmeff_ray.serving.calibration.cache import calibration_of
 from helmeff_ray.serving.calibration.calibrate import Calibration
 from helmeff_ray.serving.outcome import assumed_limits
-from helmeff_ray.serving.simulation import server_of, steps_a_prompt
+from helmeff_ray.serving.simulation import server_of, size_limit_of, steps_a_prompt, too_long
 from helmeff_ray.serving.stage_summary import Limits
 from helmeff_ray.store.manifest import Manifest, TargetRecord, read_manifest
+from helmeff_ray.sweep.architecture import context_limit
 from helmeff_ray.sweep.traffic import Traffic
 from helmeff_ray.verbs.answers import choose
 from helmeff_ray.verbs.question import WorkloadLike, workload_origin
@@ -50,25 +52,38 @@ class StoredTarget:
     def calibration(self) -> Calibration:
         if not self.record.stages:
             return Calibration(problem="it has no probe and no stage of load")
-        return calibration_of(self.run_dir, self.name, self.record)
+        calibration = calibration_of(self.run_dir, self.name, self.record)
+        if calibration.server is None:
+            return calibration
+        return replace(calibration, server=replace(calibration.server, context_tokens=self._context_tokens))
 
-    def notes_on(self, traffic: Traffic) -> list[str | None]:
-        """What a reader of its simulated figures must know."""
-        return [self.record.caveat, *self.calibration.notes, *assumed_limits(self.calibration), self._too_long(traffic)]
+    @property
+    def entry(self) -> dict[str, Any]:
+        """Its model entry or variant in the run's config; empty for an imported target."""
+        entry = (self.manifest.config.get("model") or {}).get(self.model.model) or {}
+        return dict((entry.get("variants") or {}).get(self.record.settings.get("variant")) or entry)
 
-    def _too_long(self, traffic: Traffic) -> str | None:
+    @property
+    def _context_tokens(self) -> float:
         settings = self.record.settings
         stated = (
             self.record.server_context_tokens,
             settings.get("context_tokens"),
             (settings.get("engine") or {}).get("max_model_len"),
+            self.record.engine_settings.get("max_model_len"),
+            self.entry.get("context_tokens"),
         )
-        context = min((tokens for tokens in stated if isinstance(tokens, int) and tokens > 0), default=math.inf)
-        longer = traffic.prompt_tokens.astype(np.int64) + traffic.output_tokens > context
-        if not longer.any():
-            return None
-        count = longer.sum() if traffic.counts is None else traffic.counts[longer].sum()
-        return f"it would refuse {count:,} of the requests for its context of {context:,} tokens; they are simulated"
+        own = context_limit(self.entry.get("architecture") or {}) or math.inf
+        return min((tokens for tokens in stated if isinstance(tokens, int) and tokens > 0), default=own)
+
+    def notes_on(self, traffic: Traffic) -> list[str | None]:
+        """What a reader of its simulated figures must know."""
+        notes = [self.record.caveat, *self.calibration.notes, *assumed_limits(self.calibration)]
+        server = server_of(self.calibration)
+        if (refused := too_long(server, traffic)).any():
+            count = refused.sum() if traffic.counts is None else traffic.counts[refused].sum()
+            notes.append(f"its {size_limit_of(server)} cannot hold {count:,} of the requests, which count as failed")
+        return notes
 
 
 def stored_targets(run_dir: PathLike | Sequence[PathLike], more_runs: Sequence[PathLike]) -> list[StoredTarget]:
@@ -115,6 +130,28 @@ def traffic_from(workload: WorkloadLike, columns: Mapping[str, str] | None, need
     traffic, notes = read_traffic(origin, columns or {}, needs_times)
     warn_once((name, note) for note in notes)
     return traffic
+
+
+def caveat_of(traffic: Traffic) -> str | None:
+    """For the rows themselves, since a script sees no warning."""
+    if not traffic.shares_prefixes:
+        return None
+    share = ""
+    if traffic.cached_tokens is not None:
+        cached, whole = (
+            np.average(one, weights=traffic.counts) for one in (traffic.cached_tokens, traffic.prompt_tokens)
+        )
+        share = f" ({cached / whole:.0%} of their tokens were cached)"
+    return (
+        f"Prefix caching is not simulated, and the workload's prompts share prefixes{share}. "
+        "A server that caches them is faster, and may need fewer replicas"
+    )
+
+
+def listed(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple | range | np.ndarray) else [given]
 
 
 def check_number(flag: str, value: object, least: float, most: float, whole: bool = False) -> None:

@@ -65,7 +65,7 @@ def simulate(
             labels = {"target": one.name, "stage": load.name}
             asked = {"rate": load.offered_rate(traffic), "concurrency": load.users, "replicas": replicas}
             source_of = {"simulated": True, "check_error": one.calibration.check_error, "run": str(one.run_dir)}
-            rows.append(labels | asked | stage.row | source_of)
+            rows.append(labels | asked | stage.row | source_of | {"caveat": servers.caveat_of(source)})
             tables += [_request_rows(labels, stage.requests, str(one.run_dir))] if per_request else []
             notes += [(one.name if len(loads) == 1 else f"{one.name} at {load.name}", note) for note in stage.notes]
     warn_once(notes)
@@ -115,7 +115,7 @@ class _Load:
         assert source.arrival_s is not None
         arrival_s = source.arrival_s / (self.speed or 1)
         kept = slice(_affordable(int(np.searchsorted(arrival_s, self.seconds or math.inf))))
-        return Traffic(source.prompt_tokens[kept], source.output_tokens[kept], arrival_s[kept])
+        return replace(source, arrival_s=arrival_s).taken(kept)
 
 
 def _affordable(count: float) -> int:
@@ -125,7 +125,7 @@ def _affordable(count: float) -> int:
 
 
 def _loads(rate: Any, concurrency: Any, shared: _Load) -> list[_Load]:
-    rates, users = (_listed(given) for given in (rate, concurrency))
+    rates, users = (servers.listed(given) for given in (rate, concurrency))
     for one in rates:
         servers.check_number("--rate", one, 1e-6, 1e6)
     for one in users:
@@ -144,12 +144,6 @@ def _loads(rate: Any, concurrency: Any, shared: _Load) -> list[_Load]:
         raise InputError(f"That is {len(rates + users)} stages; give at most {_MOST_STAGES}.")
     loads = [replace(shared, rate=one) for one in rates] + [replace(shared, users=int(one)) for one in users]
     return loads or [shared]
-
-
-def _listed(given: Any) -> list[Any]:
-    if given is None:
-        return []
-    return list(given) if isinstance(given, list | tuple | range | np.ndarray) else [given]
 
 
 def _request_rows(labels: dict[str, str], requests: Requests, run: str) -> pa.Table:

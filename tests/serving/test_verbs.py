@@ -112,7 +112,7 @@ def test_the_highest_rate_is_the_true_one_and_is_priced(cli, probe_run, workload
 
     command = shlex.split(row["check_command"])
     assert command[:3] == ["helmeff", "+sweep=load", "model.m.id=my model"] and f"load.workload={workload}" in command
-    asked = dict(word.split("=") for word in command[1:])
+    asked = dict(word.split("=") for word in command[1:] if word != "~model.api")
     assert 0.99 < float(asked["load.rate"]) / row["max_rate"] <= 1 and asked["load.token_s"] == "0.07"
     assert "run_dir" not in asked
 
@@ -176,6 +176,12 @@ def test_a_curve_rises_to_saturation(calibration):
         (["simulate", "--rate", 1e5, "--seconds", 1e5], "at most 2,000,000"),
         (["simulate", "--rate", 1, "--target", "api"], "+sweep=serving"),
         (["simulate", "--rate", 1, "--target", "n"], "has no target n"),
+        (
+            ["simulate", "--rate", 1, "--replicas", 2, "--replicas", 3],
+            "--replicas takes one value, and was given 2 and 3",
+        ),
+        (["capacity", "--column", "count=a", "--column", "count=b"], "--column takes one value for count"),
+        (["capacity", "--token-s", 1, "--rate", 1, "--rate", 0], "--rate takes a number"),
         (["capacity"], "Give a limit"),
         (["capacity", "--token-s", -1], "--token-s takes"),
         (["capacity", "--token-s", 1, "--percentile", 0.95], "--percentile takes"),

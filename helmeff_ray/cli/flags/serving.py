@@ -27,5 +27,11 @@ def add_simulate_flags(simulate: argparse.ArgumentParser) -> None:
 def add_capacity_flags(capacity: argparse.ArgumentParser) -> None:
     _add_shared(capacity)
     capacity.add_argument("--percentile", type=float, default=95, metavar="P", help="of each time, inside its limit")
-    capacity.add_argument("--rate", type=float, metavar="R", help="requests a second; by default the busiest minute's")
+    capacity.add_argument(
+        "--rate",
+        type=float,
+        action="append",
+        metavar="R",
+        help="requests a second; may be repeated; by default a trace's peak",
+    )
     add_prices(capacity)

@@ -62,6 +62,10 @@ def _how_checked(rows: list[Row]) -> list[str]:
     return notes + [f"No stage has checked the simulator of {', '.join(unchecked)}."] * bool(unchecked)
 
 
+def _caveats(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(f"{row['caveat']}." for row in rows if row["caveat"]))
+
+
 def simulate(table: pa.Table) -> View:
     rows = table.slice(0, _MOST_ROWS).to_pylist()
     if "arrival_s" in table.column_names:
@@ -85,7 +89,7 @@ def simulate(table: pa.Table) -> View:
         }
         for row in rows
     ]
-    return View(shown, above=["Simulated, not measured.", ""], below=["", *_how_checked(rows)])
+    return View(shown, above=["Simulated, not measured.", ""], below=["", *_caveats(rows), *_how_checked(rows)])
 
 
 def _requests(rows: list[Row], count: int) -> View:
@@ -144,14 +148,23 @@ def _remark(row: Row) -> str:
     return f"{row['target']}: {row['problem']}."
 
 
+def _peak(row: Row) -> str:
+    return (
+        f"Replicas are for the workload's hardest stretch: {units.figure(row['rate'])} requests a second, "
+        f"in the {row['peak_seconds']:,.0f} s from {row['peak_start_s']:,.0f} s on."
+    )
+
+
 def capacity(table: pa.Table) -> View:
     rows = table.to_pylist()
     first = rows[0]
+    has_several_rates = len({row["mean_rate"] for row in rows}) > 1
     shown = [
         {
             "target": row["target"],
             "run": if_varied(rows, row, "run", first["run"]),
             "device": row["device"] or "",
+            "for requests/s": units.figure(row["rate"]) if has_several_rates else "",
             "requests/s a replica": _highest_rate(row),
             "limited by": _cause(row),
             "$/M tokens": units.dollars(row["usd_per_million_tokens"]),
@@ -167,17 +180,22 @@ def capacity(table: pa.Table) -> View:
     above = [
         f"Simulated, not measured: {arrivals} arrivals, with percentile {first['percentile']:g} inside the limits."
     ]
-    if first["rate"]:
-        peak = ", the workload's peak" * first["rate_is_peak"]
-        above.append(f"Replicas are for {units.figure(first['rate'])} requests a second{peak}.")
+    above += dict.fromkeys(_peak(row) for row in rows if row["rate_is_peak"])
+    if any(row["rate_is_peak"] for row in rows):
+        above.append(f"Its mean is {units.figure(first['mean_rate'])} a second, which is what an API is billed for.")
+    elif first["rate"] and not has_several_rates:
+        above.append(f"Replicas are for {units.figure(first['rate'])} requests a second.")
     below = [_remark(row) for row in rows if row["problem"]]
     below += [_break_even(row) for row in rows if row["break_even_against"]]
-    if unpriced := [row["target"] for row in rows if row["max_rate"] and row["usd_per_million_tokens"] is None]:
+    below += _caveats(rows)
+    unpriced = dict.fromkeys(row["target"] for row in rows if row["max_rate"] and row["usd_per_million_tokens"] is None)
+    if unpriced:
         below.append(f"No price is known for {', '.join(unpriced)}: give --prices, with `NAME: {{usd_per_hour: USD}}`.")
     if any(row["max_rate"] and row["usd_per_million_tokens"] for row in rows):
         below.append("A million tokens are priced with every replica at its highest rate.")
+    below = list(dict.fromkeys(below))
     below += [*_price_dates(rows), *_how_checked(rows)]
-    if commands := [row["check_command"] for row in rows if row["check_command"]]:
+    if commands := dict.fromkeys(row["check_command"] for row in rows if row["check_command"]):
         below += ["", "To check one replica:", *(f"  {command}" for command in commands)]
     return View(shown, above=[*above, ""], below=["", *below])
 
