@@ -15,20 +15,21 @@ async def exchanges(handler, *rounds):
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     origin, client = f"http://127.0.0.1:{runner.addresses[0][1]}", Client(TIMEOUT_S, None)
+
+    def post(path):
+        return client.post(origin + path, {}, b"{}", most_bytes=10**6, most_events=50)
+
     try:
-        return [
-            exchange
-            for paths in rounds
-            for exchange in await asyncio.gather(*(client.post(origin + path, {}, b"{}", 10**6) for path in paths))
-        ]
+        return [exchange for paths in rounds for exchange in await asyncio.gather(*map(post, paths))]
     finally:
         await client.close()
         await runner.cleanup()
 
 
-def test_a_long_stream_goes_on_and_one_of_heartbeats_does_not():
+def test_a_long_stream_goes_on_and_a_stalled_or_endless_one_does_not():
     async def stream(request):
         event = {"/tokens": b"data: {}\n\n", "/pings": b': wait\n\nevent: ping\ndata: {"type": "ping"}\n\n'}
+        event["/endless"] = 5 * event["/tokens"]
         response = web.StreamResponse()
         await response.prepare(request)
         for _ in range(40):
@@ -36,8 +37,9 @@ def test_a_long_stream_goes_on_and_one_of_heartbeats_does_not():
             await asyncio.sleep(TIMEOUT_S / 20)
         return response
 
-    healthy, *stalled = asyncio.run(exchanges(stream, ["/tokens", "/pings", "/nothing"]))
+    healthy, endless, *stalled = asyncio.run(exchanges(stream, ["/tokens", "/endless", "/pings", "/nothing"]))
     assert healthy.failure is None and healthy.chunks[-1].at > 1.5 * TIMEOUT_S
+    assert "past the tokens" in endless.failure.reason
     assert [one.failure for one in stalled] == [("timeout", "no data for 0.4 s")] * 2
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import re
 import time
 from dataclasses import dataclass, field
@@ -72,18 +73,24 @@ async def _sending(_: object, context: SimpleNamespace, __: object) -> None:
 
 
 class _Watchdog:
-    """Ends a request after a silence. It looks at the chunks only when it wakes, and so adds nothing to their times."""
+    """Ends a silent or endless request. It reads the chunks only when it wakes, and so adds nothing to their times."""
 
-    def __init__(self, deadline: asyncio.Timeout, exchange: Exchange, silence_s: float) -> None:
-        self._deadline, self._exchange, self._silence_s = deadline, exchange, silence_s
+    def __init__(self, deadline: asyncio.Timeout, exchange: Exchange, silence_s: float, most_events: float) -> None:
+        self._deadline, self._exchange = deadline, exchange
+        self._silence_s, self._most_events = silence_s, most_events
         self._timer = asyncio.get_running_loop().call_later(silence_s, self._wake)
 
     def _wake(self) -> None:
-        loop = asyncio.get_running_loop()
-        if (left_s := self._exchange.last_heard() + self._silence_s - time.perf_counter()) > 0:
-            self._timer = loop.call_later(left_s, self._wake)
+        loop, exchange = asyncio.get_running_loop(), self._exchange
+        left_s = exchange.last_heard() + self._silence_s - time.perf_counter()
+        if left_s <= 0:
+            exchange.failure = TransportFailure(Status.TIMEOUT, f"no data for {self._silence_s:g} s")
+        elif sum(data.count(b"data:") for _, data in exchange.chunks) > self._most_events:
+            exchange.failure = TransportFailure(Status.TIMEOUT, "the stream ran on past the tokens that were asked for")
         else:
-            self._deadline.reschedule(loop.time())
+            self._timer = loop.call_later(left_s, self._wake)
+            return
+        self._deadline.reschedule(loop.time())
 
     def close(self) -> None:
         self._timer.cancel()
@@ -115,17 +122,22 @@ class Client:
         )
 
     async def post(
-        self, url: str, headers: dict[str, str], body: bytes, most_bytes: int, silence_s: float | None = None
+        self,
+        url: str,
+        headers: dict[str, str],
+        body: bytes,
+        most_bytes: int,
+        silence_s: float | None = None,
+        most_events: float = math.inf,
     ) -> Exchange:
         """It times out after `silence_s`, or else the client's `timeout_s`, without data, however long it has run."""
         exchange = Exchange(sent=None if self._times_from_first_byte else time.perf_counter())
-        silence_s = silence_s or self._timeout_s
         try:
             async with asyncio.timeout(None) as deadline:
-                with contextlib.closing(_Watchdog(deadline, exchange, silence_s)):
+                with contextlib.closing(_Watchdog(deadline, exchange, silence_s or self._timeout_s, most_events)):
                     await self._read(await self._send(url, headers, body, exchange), most_bytes, exchange)
-        except TimeoutError:
-            exchange.failure = TransportFailure(Status.TIMEOUT, f"no data for {silence_s:g} s")
+        except TimeoutError as error:
+            exchange.failure = exchange.failure or TransportFailure(Status.TIMEOUT, describe(error))
         except aiohttp.ClientSSLError as error:
             reason = f"{describe(error)}. For a private authority, set SSL_CERT_FILE"
             exchange.failure = TransportFailure(Status.TLS_ERROR, reason)

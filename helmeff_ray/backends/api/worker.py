@@ -29,6 +29,8 @@ _LONGEST_ERROR = 400
 _CHANCE_TOKENS = 2
 # A reply beyond these is a flood. Some servers repeat the whole prompt in several events.
 _BYTES_PER_REPLY, _BYTES_PER_OUTPUT_TOKEN, _BYTES_PER_PROMPT_TOKEN = 2**20, 4096, 64
+# A slow stream with more events than these is not going to end.
+_EVENTS_PER_REPLY, _EVENTS_PER_OUTPUT_TOKEN = 32, 2
 
 
 def url_of(spec: DialectSpec, endpoint: Endpoint, request: Request) -> str:
@@ -83,6 +85,7 @@ class ApiWorker:
             json.dumps(self._body(request)).encode(),
             most_bytes,
             self.endpoint.silence_s(cell.output_tokens, request.stream),
+            _EVENTS_PER_REPLY + _EVENTS_PER_OUTPUT_TOKEN * cell.output_tokens * cell.completions,
         )
 
     def safe_words(self, error: str) -> str:
