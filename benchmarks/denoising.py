@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 import helmeff_ray
 from helmeff_ray.analysis.models.model_file import fit_run
@@ -63,13 +64,16 @@ def report(title, scores, requests):
     )
 
 
-def in_virtual_time(kind, seeds, imported):
+def in_virtual_time(kind, seeds, imported, totals=False):
     for where, noises in (("real noise", endpoints()), ("idle", {f"idle {n}": idle for n in range(IDLE_SERVERS)})):
         scores, requests = {name: [] for name in noises}, []
         for seed in seeds:
             for index, (name, noise) in enumerate(noises.items()):
                 provider = VirtualProvider([seed, index], noise, **KINDS[kind])
                 trials = as_imported(on_grid(provider)) if imported else sampled(provider)
+                if totals:
+                    index_of = trials.column_names.index("first_token_s")
+                    trials = trials.set_column(index_of, "first_token_s", pa.nulls(len(trials), pa.float64()))
                 scores[name].append(score(fitted(trials), provider.runtime_s))
                 requests.append(len(trials))
         report(f"{kind}, {where}", scores, requests)
@@ -95,6 +99,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--imported", action="store_true", help="HELM's grid three times, without chunk times")
+    parser.add_argument("--totals", action="store_true", help="as --imported, and without TTFT")
     parser.add_argument("--loopback", action="store_true")
     options = parser.parse_args()
     logging.disable()
@@ -103,7 +108,8 @@ def main():
         on_loopback(options.seed, "helm", "sampling=fixed", "sampling.warmups=0")
         return
     for kind in options.kinds or KINDS:
-        in_virtual_time(kind, range(options.seed, options.seed + options.seeds), options.imported)
+        seeds = range(options.seed, options.seed + options.seeds)
+        in_virtual_time(kind, seeds, options.imported or options.totals, options.totals)
 
 
 if __name__ == "__main__":

@@ -67,3 +67,17 @@ def test_a_bend_in_prefill_is_followed_where_the_data_shows_it():
 def test_a_few_requests_give_no_number():
     with pytest.raises(TooLittleData):
         fit_denoised(requests(0, count=4))
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_interval_ends_at_or_below_each_cells_median(seed, streamed):
+    """A short request's queue is several times its floor here, which once made margins of a second."""
+    chance = np.random.default_rng(seed)
+    prompt, output = np.tile(PROMPT, 9), np.tile(OUTPUT, 9)
+    first = 0.02 + 5e-5 * prompt + chance.exponential(0.02, len(prompt))
+    runtime, hidden = first + 0.01 * (output - 1), 1 if streamed else np.nan
+    samples = Samples(prompt, output, runtime, first * hidden, np.ones(len(first)) * hidden)
+    answer = fit_denoised(samples, check=False).predict(PROMPT, OUTPUT)
+    assert (answer.high_s <= np.median(runtime.reshape(9, -1), axis=0) + 1e-12).all()
+    assert (answer.margin_s < 0.1).all()

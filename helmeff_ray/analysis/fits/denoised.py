@@ -26,7 +26,7 @@ from helmeff_ray.analysis.fits.outline import outline_of
 from helmeff_ray.analysis.fits.regimes import Split, change_in, two_modes
 from helmeff_ray.analysis.fits.samples import MOST_CELLS, Floats, Samples, TooLittleData
 from helmeff_ray.analysis.fits.streams import Speculation, Stream, Streams
-from helmeff_ray.analysis.fits.surface import Surface
+from helmeff_ray.analysis.fits.surface import Surface, cell_keys
 
 # From the numbers of some samples, in rising order, to their streams.
 StreamReader = Callable[[NDArray[np.intp]], list[Stream]]
@@ -70,6 +70,8 @@ def find_floor(samples: Samples, read_streams: StreamReader | None = None, check
         kept, streams, faster_alone = kept.where(split.faster), streams.where(split.faster), True
         parts = fit_parts(kept, streams)
     surface = _surface(kept, parts)
+    if not parts.decode.speculation:  # That runtime is of a mean number of steps, which many requests beat.
+        surface.headroom_s = _headroom(kept, surface)
     if not faster_alone:
         surface.trials = len(samples)
     if check:
@@ -169,6 +171,13 @@ def _surface(samples: Samples, parts: Parts) -> Surface:
         streamed=streamed,
         too_fast=prefill.too_fast + decode.too_fast,
     )
+
+
+def _headroom(samples: Samples, surface: Surface) -> list[tuple[int, float]]:
+    """Queueing only adds time, so a floor cannot lie above the median of the requests that were seen."""
+    lengths = samples.prompt_tokens, samples.output_tokens
+    keys, above_s = cell_keys(*lengths), samples.runtime_s - surface.predict(*lengths).runtime_s
+    return [(int(key), max(float(np.median(above_s[keys == key])), 0.0)) for key in np.unique(keys)]
 
 
 def _left_out_error(samples: Samples, streams: Streams, whole: Parts) -> float | None:

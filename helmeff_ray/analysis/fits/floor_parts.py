@@ -19,19 +19,17 @@ from helmeff_ray.analysis.fits.prefill import (
 from helmeff_ray.analysis.fits.rates import Rates, rates_of
 from helmeff_ray.analysis.fits.samples import Floats, Samples, TooLittleData
 from helmeff_ray.analysis.fits.streams import Streams
-from helmeff_ray.analysis.fits.surface import interpolation, separates
+from helmeff_ray.analysis.fits.surface import cell_keys, interpolation, separates
 
 # A line and a rate touch three times, and it takes two more to see a spacing.
 LEAST_REQUESTS = 5
-# Counted lengths scatter about the requested ones, so lengths within a fifth are one cell. A judgement.
-_CELL_WIDTH = 0.2
 # A cell with fewer requests shows no floor of its own. A judgement.
 LEAST_IN_A_CELL = 3
 # A server is quiet if three in four requests are within this share of their cell's fastest. A judgement.
 QUIET = 0.03
 # A total is seldom lucky in both its parts, so the lowest ones crowd less closely on the floor. This keeps 90% of
 # simulated cells in the interval.
-_TOTALS_WIDENING = 1.3
+_TOTALS_WIDENING = 1.5
 # Totals tell prefill from decode if this share of the steps' variation is their own. A judgement.
 _LEAST_OWN_VARIATION = 0.1
 # Until its floor is known, the rate at this quantile stands in for it. A judgement.
@@ -49,9 +47,7 @@ class Parts:
 
 
 def cell_numbers(samples: Samples) -> Groups:
-    prompt_bin = np.round(np.log(samples.prompt_tokens) / _CELL_WIDTH).astype(np.int64)
-    output_bin = np.round(np.log(samples.output_tokens) / _CELL_WIDTH).astype(np.int64)
-    _, cells = np.unique(prompt_bin << 32 | output_bin, return_inverse=True)
+    _, cells = np.unique(cell_keys(samples.prompt_tokens, samples.output_tokens), return_inverse=True)
     return cells
 
 

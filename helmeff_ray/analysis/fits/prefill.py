@@ -111,17 +111,23 @@ def smooth_shapes(shapes: list[Floats]) -> list[Floats]:
 
 
 def knot_margins(weights: Floats, gaps: Floats, shape: Floats) -> Floats:
-    """A line's ends rest on all the times on their side. A knot of a bent curve has only its own."""
+    """A line's ends rest on all the times on their side. A knot of a bent curve has only its own.
+
+    A row of `weights` and its gap may both have been divided by a time. The margins are in seconds all the same.
+    """
     knots, coefficients = shape.shape
+    per_second = weights.sum(axis=1)
     if knots > coefficients == 2:
         position = shape[:, 1]
         towards_last = weights @ position
-        first, last = knot_margins(np.column_stack([1 - towards_last, towards_last]), gaps, np.eye(2))
+        first, last = knot_margins(np.column_stack([per_second - towards_last, towards_last]), gaps, np.eye(2))
         return first + position * (last - first)
     margins = np.array([envelope.weighted_margin(column, gaps) for column in weights.T])
     # A knot with a few times cannot show its own spacing. The least of n is below this quantile 19 times in 20.
-    quantiles = 1 - _UNCOVERED ** (1 / np.maximum(weights.sum(axis=0), 1))
-    return np.maximum(margins, np.quantile(gaps, quantiles))
+    counts = (weights / per_second[:, None]).sum(axis=0)
+    quantiles = 1 - _UNCOVERED ** (1 / np.maximum(counts, 1))
+    units_s = 1 / np.where(weights > 0, per_second[:, None], per_second.min()).max(axis=0)
+    return np.maximum(margins, np.quantile(gaps, quantiles) * units_s)
 
 
 @dataclass(frozen=True)

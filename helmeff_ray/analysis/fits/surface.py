@@ -25,7 +25,11 @@ OUTPUT_DOUBT = 0.01
 # A bound that the truth lies within counts as this many standard deviations, so that a 95% interval reaches it.
 DEVIATIONS_IN_BOUND = 2
 
-_NOWHERE = np.zeros((), bool)
+# Counted lengths scatter about the requested ones, so lengths within a fifth are one cell. A judgement.
+CELL_WIDTH = 0.2
+BINS_PER_LENGTH = 1000
+
+_NOWHERE, _UNLIMITED = np.zeros((), bool), np.array(np.inf)
 
 
 class Prediction(NamedTuple):
@@ -35,15 +39,17 @@ class Prediction(NamedTuple):
     extrapolated: NDArray[np.bool_]
     # Between the prompt lengths, batch sizes or completions that were measured. The default broadcasts to any length.
     interpolated: NDArray[np.bool_] = _NOWHERE
+    # The most that the interval may reach above the runtime, where requests were seen to be that fast.
+    headroom_s: Floats = _UNLIMITED
 
     @property
     def low_s(self) -> Floats:
-        """The interval is symmetric in ratio, so it never reaches zero."""
+        """The margin is symmetric in ratio, so this never reaches zero."""
         return self.runtime_s**2 / (self.runtime_s + self.margin_s)
 
     @property
     def high_s(self) -> Floats:
-        return self.runtime_s + self.margin_s
+        return self.runtime_s + np.minimum(self.margin_s, self.headroom_s)
 
 
 class TokenTime(NamedTuple):
@@ -64,6 +70,12 @@ class Bracket(NamedTuple):
 
     def between(self, at_knots: Floats) -> Floats:
         return at_knots[self.left] + self.weight * (at_knots[self.right] - at_knots[self.left])
+
+
+def cell_keys(prompt: Floats, output: Floats) -> NDArray[np.int64]:
+    """Equal for requests of nearly the same lengths."""
+    prompt_bin, output_bin = (np.round(np.log(np.maximum(one, 1)) / CELL_WIDTH) for one in (prompt, output))
+    return np.asarray(prompt_bin * BINS_PER_LENGTH + output_bin, np.int64)
 
 
 def context_term(prompt: Floats, output: Floats, start: float) -> Floats:
@@ -165,6 +177,8 @@ class Surface(BaseModel):
     hidden_step_s: list[float] = []
     # Changes of decode time with context that are not in the model, and that its cells cannot rule out.
     unseen_slopes: list[UnseenSlope] = []
+    # Of a denoised fit, by `cell_keys` in rising order: how far the median request of a measured cell lay above it.
+    headroom_s: list[tuple[int, float]] = []
 
     def predict(self, prompt: Floats, output: Floats) -> Prediction:
         knots, first = np.array(self.prompt_tokens), np.array(self.first_token_s)
@@ -182,7 +196,15 @@ class Surface(BaseModel):
         if outside.any():
             variance += self._prefill_doubt(prompt, prefill) + self._decode_doubt(prompt, output, decode)
         measured = np.isin(prompt, self.measured_prompts or self.prompt_tokens)
-        return Prediction(runtime, self.coverage_factor * np.sqrt(variance), outside, ~outside & ~measured)
+        margin = self.coverage_factor * np.sqrt(variance)
+        return Prediction(runtime, margin, outside, ~outside & ~measured, self._headroom(prompt, output, outside))
+
+    def _headroom(self, prompt: Floats, output: Floats, outside: NDArray[np.bool_]) -> Floats:
+        if not self.headroom_s:
+            return _UNLIMITED
+        (known, seconds), keys = np.array(self.headroom_s).T, cell_keys(prompt, output)
+        nearest = np.minimum(np.searchsorted(known, keys), len(known) - 1)
+        return np.where((known[nearest] == keys) & ~outside, seconds[nearest], np.inf)
 
     def token_time(self, context: float) -> TokenTime | None:
         if self.token_s is None or not self.separable:

@@ -46,6 +46,7 @@ def _figures(surface: Surface, prompt: float) -> dict[str, Any]:
     if surface.separable:
         answer = surface.predict(np.array([prompt]), np.ones(1))
         first_token = interval("first_token", answer.runtime_s.item(), answer.margin_s.item())
+        first_token["first_token_high_s"] = answer.high_s.item()
     if step := surface.token_time(prompt + 1):
         output_token = interval("output_token", step.seconds, step.margin_s)
     return {
