@@ -89,5 +89,5 @@ IMPORTER = Importer(
     recognizes=is_megatron_log,
     read=lambda path, _: read_megatron_log(path),
     suffixes=(".log",),
-    complete=lambda target, log, *_: complete_from_paper(target, log),
+    complete=complete_from_paper,
 )

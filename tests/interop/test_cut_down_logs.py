@@ -81,7 +81,7 @@ def as_an_earlier_release_stored_it(tmp_path):
     return run_dir
 
 
-@pytest.mark.parametrize("is_old", [False])
+@pytest.mark.parametrize("is_old", [False, True])
 def test_times_and_notes_survive_every_later_step(cli, tmp_path, is_old):
     if is_old:
         run_dir, notes = as_an_earlier_release_stored_it(tmp_path), [RAN]

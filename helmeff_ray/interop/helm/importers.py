@@ -17,8 +17,9 @@ from helmeff_ray.sweep.measurement import Status
 _UNTIMED = "untimed"
 
 
-def is_runtime_file(head: bytes) -> bool:
-    return b'"runtime_per_output_token"' in head or b'"runtime_for_prompt_tokens"' in head
+def is_runtime_file(record: dict[str, object]) -> bool:
+    keys = {"runtime_per_output_token", "runtime_for_prompt_tokens"}
+    return any(isinstance(model, dict) and keys & model.keys() for model in record.values())
 
 
 def read_runtime_file(path: Path) -> list[Imported]:
@@ -70,7 +71,8 @@ def read_synthetic_runs(path: Path) -> list[Imported]:
 
 
 RUNTIME_FILE = Importer(
-    recognizes=lambda _, head: is_runtime_file(head),
+    recognizes=None,
+    matches=is_runtime_file,
     read=lambda path, _: read_runtime_file(path),
     suffixes=(".json",),
 )
