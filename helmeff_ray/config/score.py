@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field
 from helmeff_ray.config.fields import Count, Section
 
 MAX_ENTRIES = 10_000
+# OpenAI advises leaving at least 25,000.
+REASONING_TOKENS = 32_768
 # What follows a comma inside a run entry, as `method=x` does in `mmlu:subject=law,method=x`.
 _ARGUMENT = re.compile(r"\w+=")
 
@@ -40,5 +42,13 @@ class Score(Section):
     # Of a run-entries file, only the entries with this priority or a lower number.
     priority: Annotated[int, Field(strict=True, ge=0)] | None = None
     concurrency: Count = 8
+    # None: the tokenizer's, if it has one.
+    chat_template: Annotated[bool, Field(strict=True)] | None = None
+    # The most that a reply may reason before its answer.
+    reasoning_tokens: Annotated[int, Field(strict=True, ge=1, le=10_000_000)] = REASONING_TOKENS
+    # Whether multiple-choice prompts get HELM's `output_format_instructions=mcqa`.
+    format_instructions: Annotated[bool, Field(strict=True)] = False
+    # Whether to give a score even where the replies are no answers.
+    count_unanswered: Annotated[bool, Field(strict=True)] = False
     helm_python: str | None = None
     data_dir: str | None = None

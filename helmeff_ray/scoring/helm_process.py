@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,8 @@ from helmeff_ray.assets.cache import cache_folder
 from helmeff_ray.config.score import Score
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm.own_suite import SUITE
+from helmeff_ray.masking import masked
+from helmeff_ray.network import no_proxy_variables
 from helmeff_ray.resources import shipped
 
 Event = dict[str, Any]
@@ -29,6 +31,8 @@ _ENVIRONMENT = ".venv-helm"
 _TESTED_VERSION = "0.5.16"
 _ASK_VERSION = "import importlib.metadata as m; print(m.version('crfm-helm'))"
 _VERSION_TIMEOUT_S = 60
+# A child of HELM may hold its log open after it has ended.
+_LAST_LINES_S = 5
 _LONGEST_LINE = 2**28
 _LONGEST_WORDS = 400
 _ADVICE = f"Run `make helm`, or name a Python that has crfm-helm=={_TESTED_VERSION} in score.helm_python"
@@ -83,13 +87,15 @@ def _python(named: str | None) -> Path:
 
 
 def shortened(words: str) -> str:
+    words = masked(words)  # First, so that no secret is cut in two.
     return words if len(words) <= _LONGEST_WORDS else words[: _LONGEST_WORDS - 1] + "…"
 
 
 class HelmProcess:
-    def __init__(self, process: asyncio.subprocess.Process, log: Path) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, log: Path, logging: asyncio.Task[None]) -> None:
         assert process.stdin is not None and process.stdout is not None
         self._process, self._in, self._out, self._log = process, process.stdin, process.stdout, log
+        self._logging = logging
 
     def send(self, message: Event) -> None:
         if not self._in.is_closing():
@@ -110,12 +116,24 @@ class HelmProcess:
         code = await self._process.wait()
         if code < 0:
             raise HelmCrashed(f"it was ended by {signal.Signals(-code).name}")
+        await asyncio.wait([self._logging], timeout=_LAST_LINES_S)
         raise HelmCrashed(shortened(self._log.read_text(errors="replace").strip().rpartition("\n")[2]))
+
+
+async def _keep_log(output: asyncio.StreamReader, log: Path, mask: Callable[[str], str]) -> None:
+    async for line in output:  # Whole lines, so that no secret is cut in two.
+        with contextlib.suppress(OSError), log.open("a", encoding="utf-8") as file:
+            file.write(mask(line.decode(errors="replace")))
 
 
 @contextlib.asynccontextmanager
 async def started(
-    helm: Helm, score: Score, task: Event, folder: Path, hidden: Collection[str] = ()
+    helm: Helm,
+    score: Score,
+    task: Event,
+    folder: Path,
+    hidden: Collection[str] = (),
+    mask: Callable[[str], str] = masked,
 ) -> AsyncIterator[HelmProcess]:
     """It works and logs in `folder`, and does not get the environment variables in `hidden`."""
     model = task.get("model", f"{SUITE}/target")
@@ -133,32 +151,38 @@ async def started(
     try:
         for needed in (folder, nltk_data):
             needed.mkdir(parents=True, exist_ok=True)
+        log.touch()
     except OSError as error:
         raise InputError(f"Cannot make {error.filename}: {error.strerror}.") from error
     variables = {name: value for name, value in os.environ.items() if name not in hidden}
     variables["NLTK_DATA"] = os.pathsep.join(filter(None, [str(nltk_data), variables.get("NLTK_DATA")]))
     # The GPUs are the servers'.
     variables |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    with log.open("ab") as output:
-        process = await asyncio.create_subprocess_exec(
-            helm.python,
-            _MAIN,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=output,
-            cwd=folder,
-            env=variables,
-            limit=_LONGEST_LINE,
-            start_new_session=True,  # Ctrl-C is for the driver to handle.
-        )
+    variables |= no_proxy_variables()
+    process = await asyncio.create_subprocess_exec(
+        helm.python,
+        _MAIN,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=folder,
+        env=variables,
+        limit=_LONGEST_LINE,
+        start_new_session=True,  # Ctrl-C is for the driver to handle.
+    )
+    assert process.stderr is not None
+    logging = asyncio.create_task(_keep_log(process.stderr, log, mask))
     try:
-        child = HelmProcess(process, log)
+        child = HelmProcess(process, log, logging)
         child.send(task | {"model": model, "flags": words})
         yield child
     finally:
         if process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+        await asyncio.wait([logging], timeout=_LAST_LINES_S)
+        logging.cancel()
+        await asyncio.wait([logging])
         await process.communicate()
 
 

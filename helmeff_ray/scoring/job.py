@@ -1,12 +1,14 @@
 """One target through HELM's scenarios, from the first that it lacks to the last."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
+import logging
 from collections import Counter, defaultdict
 from dataclasses import asdict
+from pathlib import Path
 
-from helmeff_ray.assets import hub
 from helmeff_ray.assets.tokenizers import tokenizer_id
 from helmeff_ray.backends.api.dialect import Json, Question
 from helmeff_ray.config.schema import Config
@@ -21,15 +23,19 @@ from helmeff_ray.runner.patience import GiveUp
 from helmeff_ray.runner.recorder import Recorder
 from helmeff_ray.runner.service_job import Access, ServiceJob
 from helmeff_ray.sampling.rounds import Standing
+from helmeff_ray.scoring import chat_template
 from helmeff_ray.scoring.entries import failure_words, note_fetched
 from helmeff_ray.scoring.helm_process import Event, Helm, HelmCrashed, HelmProcess, started
+from helmeff_ray.scoring.reasoning import is_plain_answer
 from helmeff_ray.scoring.relay import Rejected, Relay
 from helmeff_ray.scoring.replies import Replies
 from helmeff_ray.scoring.spending import Spending, Spent
-from helmeff_ray.scoring.stored import identity_of, scored_entries
+from helmeff_ray.scoring.stored import identity_of, outdated_runs, scored_entries, set_aside
 from helmeff_ray.store.outputs import log_path
 from helmeff_ray.sweep.endpoint import OWN_KEY_VARIABLE
 from helmeff_ray.sweep.prompts import PromptText
+
+log = logging.getLogger(__name__)
 
 _MOST_REASONS = 3
 _DEATHS_OF_A_BAD_ENTRY = 2
@@ -55,13 +61,35 @@ class ScoreJob(ServiceJob):
         self._helm, self._entries, self._score = helm, entries, config.score
         self._run_dir = self._writer.run_dir.absolute()
         self._folder = own_suite.work_folder(self._run_dir, self.target.name)
-        self._scored = scored_entries(self._run_dir, self.target, self._score.max_instances)
+        self._scored = scored_entries(self._run_dir, self.target, self._score.max_instances, self._known_outdated())
         self._failures: dict[str, str] = {}
         self._shortfall: str | None = None
         self._spending: Spending | None = None
         # The entry whose requests were last sent, and how often its server died under each.
         self._asking: str | None = None
         self._deaths = Counter[str]()
+
+    def _known_outdated(self) -> dict[Path, str]:
+        """As far as can be told without a download. `_task` has the last word."""
+        with contextlib.suppress(InputError):
+            tokenizer = chat_template.local_tokenizer(self.target)
+            if tokenizer or not tokenizer_id(self.target):
+                return self._outdated(chat_template.template_for(self.target, self._score, tokenizer))
+        return {}
+
+    def _outdated(self, template: str | None) -> dict[Path, str]:
+        label = chat_template.template_label(self.target, template)
+        return outdated_runs(self._run_dir, self.target, self._score, label)
+
+    def _set_outdated_aside(self, template: str | None) -> None:
+        """Before anything is scored, so that the suite never holds scores that were made in two ways."""
+        if outdated := self._outdated(template):
+            folder, reason = self._folder / "superseded", next(iter(outdated.values()))
+            set_aside(outdated, folder)
+            log.warning("%s: %d runs scored %s are moved to %s.", self.target.name, len(outdated), reason, folder)
+            self._scored = scored_entries(self._run_dir, self.target, self._score.max_instances)
+            self.record.scores = {}
+            self._note_entries()
 
     @property
     def _missing(self) -> list[str]:
@@ -99,9 +127,10 @@ class ScoreJob(ServiceJob):
         except (OSError, InputError) as error:
             return Ending("failed", str(error))
         self._spending = self._spending or Spending(self._allowance, access.target.endpoint, bool(self.target.served))
-        relay = Relay(access, self._spending)
+        relay = Relay(access, self._spending, self._score.reasoning_tokens)
         try:
-            async with started(self._helm, self._score, task, self._folder, self._hidden_variables()) as child:
+            hidden, mask = self._hidden_variables(), self._secrets.out_of_log
+            async with started(self._helm, self._score, task, self._folder, hidden, mask) as child:
                 await self._converse(child, relay)
         except HelmCrashed as error:
             return Ending("failed", f"HELM failed: {error}; see {self._folder / 'helm.log'}")
@@ -132,8 +161,16 @@ class ScoreJob(ServiceJob):
         return [name for name in [*named, *own, OWN_KEY_VARIABLE] if name]
 
     async def _task(self, access: Access) -> Event:
-        name = tokenizer_id(self.target)
-        folder = await asyncio.to_thread(hub.model_folder, name, "tokenizer") if name else None
+        assert access.target.endpoint is not None
+        folder = await asyncio.to_thread(chat_template.fetched_tokenizer, self.target)
+        template = chat_template.template_for(self.target, self._score, folder)
+        self._set_outdated_aside(template)
+        is_raw, warnings = chat_template.takes_raw_prompts(self.target), []
+        if is_raw and folder is None and self._score.chat_template is None:
+            warnings.append(
+                f"its prompts had no chat template; for a chat model, set model.{self.target.model}.tokenizer, or "
+                f"model.{self.target.model}.backend=openai-chat"
+            )
         if access.context_tokens and folder is None:
             self.record.warn(f"prompts are not fitted to its context; set model.{self.target.model}.tokenizer for that")
         notes = own_suite.RunNotes(
@@ -143,6 +180,10 @@ class ScoreJob(ServiceJob):
             quantized=self.record.quantized,
             max_instances=self._score.max_instances,
             helm_version=self._helm.version,
+            warnings=warnings,
+            chat_template=chat_template.template_label(self.target, template),
+            format_instructions=self._score.format_instructions,
+            reasoning_tokens=self._score.reasoning_tokens,
         )
         return {
             "mode": "score",
@@ -150,6 +191,10 @@ class ScoreJob(ServiceJob):
             "model": own_suite.helm_model_of(self.target.name),
             "tokenizer": folder and str(folder),
             "context_tokens": access.context_tokens,
+            "chat_template": template,
+            "template_arguments": access.target.endpoint.body.get("chat_template_kwargs") or {},
+            "is_chat": not is_raw,
+            "count_unanswered": self._score.count_unanswered,
             "suite": str(own_suite.suite_folder(self._run_dir)),
             "notes": notes.model_dump(mode="json"),
             "notes_file": own_suite.NOTES_FILE,
@@ -180,18 +225,24 @@ class ScoreJob(ServiceJob):
 
     async def _answer(self, event: Event, child: HelmProcess, relay: Relay, replies: Replies) -> None:
         question = Question(**event["question"])
-        key = hashlib.sha256(
-            json.dumps([identity_of(self.target), asdict(question)], sort_keys=True).encode()
-        ).hexdigest()
+        asked = [identity_of(self.target), asdict(question), *["with room"] * event["with_room"]]
+        key = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
         reply: Json | None = replies.get(key)
-        if reply is None:
+        if reply is None or not self._still_holds(reply):
             try:
-                reply = await relay.answer(question)
+                reply = await relay.answer(question, event["with_room"], event["context_left"])
+                reply |= {"reasoning_tokens": self._score.reasoning_tokens}
             except Rejected as error:
                 reply = {"error": self._secrets.out_of(str(error))}
             else:
                 replies.add(key, reply)
         child.send(reply | {"number": event["number"]})
+
+    def _still_holds(self, reply: Json) -> bool:
+        """Not if more room to reason might change it. An earlier release gave none, and did not say so."""
+        if "reasoning_tokens" in reply:
+            return not reply.get("out_of_room") or reply["reasoning_tokens"] == self._score.reasoning_tokens
+        return all(map(is_plain_answer, (completion["text"] for completion in reply["completions"])))
 
     def _failure_summary(self) -> str:
         by_words = defaultdict(list)

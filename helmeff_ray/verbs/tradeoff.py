@@ -7,9 +7,9 @@ import pyarrow as pa
 from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm.matching import Entrant, Field, Priced, match_by_name, match_scored
-from helmeff_ray.interop.helm.own_suite import SCORED, has_scores, read_own_suite
+from helmeff_ray.interop.helm.own_suite import SCORED, OwnSuite, has_scores, read_own_suite
 from helmeff_ray.interop.helm.runs import HelmRun, read_runs
-from helmeff_ray.interop.helm.schema import Schema, plain_schema, read_schema
+from helmeff_ray.interop.helm.schema import plain_schema, read_schema
 from helmeff_ray.interop.helm.scores import AGAINST, NoScores, Scoreboard, Scoring
 from helmeff_ray.interop.helm.workload import Row
 from helmeff_ray.store.manifest import read_manifest
@@ -56,15 +56,17 @@ def tradeoff(
     own_trials = [folder] if is_own and list_parts(folder).parts else []
     timed = _priced(own_trials if from_runs is None else folders(from_runs), prices, gpu_usd_per_hour)
     if is_own:
-        runs, layout, field = _own(folder, timed, mapping or {})
+        own = read_own_suite(folder)
+        runs, layout, methods, field = own.runs, own.schema, own.methods, _own(folder, own, timed, mapping or {})
     else:
+        methods = {}
         runs = read_runs(folder)
         layout = plain_schema(runs)
         field = match_by_name(runs, timed, mapping or {}) if from_runs or mapping else _untimed(runs)
     if schema:
         layout = read_schema(Path(schema).expanduser())
     board = Scoreboard(layout, Scoring(group, metric, split, perturbation, lower_is_better), field)
-    rows = board.rows(runs, against)
+    rows = [row | methods.get(row["helm_model"], {}) for row in board.rows(runs, against)]
     warn_once(board.notes)
     return table_of(rows, against=against)
 
@@ -87,8 +89,8 @@ def _priced(run_dirs: list[Path], prices: PathLike | None, gpu_usd_per_hour: flo
     return [Priced(model, price_list(model)) for price_list, models in sources for model in models]
 
 
-def _own(run_dir: Path, timed: list[Priced], mapping: Mapping[str, str]) -> tuple[list[HelmRun], Schema, Field]:
-    suite, records = read_own_suite(run_dir), read_manifest(run_dir).targets
+def _own(run_dir: Path, suite: OwnSuite, timed: list[Priced], mapping: Mapping[str, str]) -> Field:
+    records = read_manifest(run_dir).targets
     fitted = [one for one in timed if one.model.prompt_lengths()]
     field = match_scored(suite.targets, list(records), fitted, mapping)
     field.notes.extend(suite.notes)
@@ -96,7 +98,7 @@ def _own(run_dir: Path, timed: list[Priced], mapping: Mapping[str, str]) -> tupl
         if lacking := [entry for entry, state in record.scores.items() if state != SCORED]:
             count = f"{len(lacking)} of its {len(record.scores)} run entries"
             field.notes.append((name, f"{count} have no score, such as {lacking[0]}; a group's is over the rest"))
-    return suite.runs, suite.schema, field
+    return field
 
 
 def _untimed(runs: list[HelmRun]) -> Field:

@@ -1,6 +1,15 @@
+import asyncio
+
 import pytest
 
-from tests.helm.exam import Examinee, write_mmlu
+from helmeff_ray.config.load import load_config
+from helmeff_ray.runner.budget import Allowance
+from helmeff_ray.runner.service_job import Access
+from helmeff_ray.scoring.relay import Relay
+from helmeff_ray.scoring.spending import Spending
+from helmeff_ray.store.ledger import Ledger
+from helmeff_ray.verbs.prepare import targets_of
+from tests.helm.exam import KEY, Examinee, write_mmlu
 
 
 @pytest.fixture(scope="module")
@@ -19,3 +28,22 @@ def data(tmp_path_factory):
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.delenv("HELM_CREDENTIALS", raising=False)
         yield folder
+
+
+@pytest.fixture
+def ask(examinee, tmp_path):
+    def together(dialect, *questions, words=(), **limits):
+        """Each one's reply or error."""
+        (target,) = targets_of(load_config(examinee.words(f"model.api.backend={dialect}", *words)))
+
+        async def work():
+            allowance = Allowance("api", Ledger(tmp_path), **limits)
+            relay = Relay(Access(target, KEY, None), Spending(allowance, target.endpoint, is_served=False))
+            try:
+                return await asyncio.gather(*map(relay.answer, questions), return_exceptions=True)
+            finally:
+                await relay.close()
+
+        return asyncio.run(work())
+
+    return together

@@ -14,6 +14,7 @@ from tests.support.provider import _ROUTES, Provider
 from tests.support.replies import Said, reply
 
 HELM_PYTHON = ROOT / ".venv-helm/bin/python"
+KEY = "sk-Scoring0123456789abcdef"
 LETTERS = "ABCD"
 # The right answer comes first here, and is moved to another place in each question.
 QUESTIONS = {
@@ -80,6 +81,40 @@ class Examinee(Provider):
             logprobs = [math.log(1 - 20 / (20 + len(seen.prompt) % 50 + 1))] * len(tokens)
             for choice in whole["choices"]:
                 choice |= {"text": "".join(tokens), "logprobs": {"tokens": tokens, "token_logprobs": logprobs}}
+        return web.json_response(whole)
+
+
+def cap_of(body):
+    names = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
+    return next(value for name, value in body.get("generationConfig", body).items() if name in names)
+
+
+@dataclass
+class Reasoner(Examinee):
+    """It reasons before it answers. Its cap and its stop sequences apply to both, as a real server's do."""
+
+    thoughts: int = 40
+    # Around its reasoning, which is then part of the text. Otherwise that is hidden.
+    tags: tuple = ()
+    counts_reasoning: bool = True
+
+    async def _answer(self, request, seen, fault, began):
+        if not self.thoughts:
+            return await super()._answer(request, seen, fault, began)
+        dialect = next((name for route, name in _ROUTES.items() if request.path.endswith(route)), "gemini")
+        counted, _ = self._said(seen, fault)
+        thinking, cap = [""] * self.thoughts, cap_of(seen.body)
+        if self.tags:
+            # The opening tag is two tokens.
+            opening, closing = self.tags
+            thinking = [*filter(None, [opening[:3], opening[3:]]), *["Well,\n"] * self.thoughts, closing, "\n\n"]
+        tokens = [*thinking, answer_to(seen.prompt, None), ".", " That", " is", " all"]
+        text = "".join(tokens[:cap])
+        for stop in seen.body.get("stop") or seen.body.get("generationConfig", {}).get("stopSequences") or ():
+            text = text.partition(stop)[0]
+        count = min(cap, len(tokens))
+        hidden = min(count, self.thoughts) * (self.counts_reasoning and not self.tags)
+        *_, whole = reply(dialect, Said(counted.prompt_tokens, [(text, False)], count, count == cap, 0, hidden))
         return web.json_response(whole)
 
 

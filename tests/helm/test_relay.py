@@ -1,22 +1,15 @@
 """HELM's requests in each dialect and inside a budget, without HELM itself."""
 
-import asyncio
-
 import pytest
 
 from helmeff_ray.backends.api.dialect import Question
-from helmeff_ray.config.load import load_config
-from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.patience import GiveUp
-from helmeff_ray.runner.service_job import Access
-from helmeff_ray.scoring.relay import Rejected, Relay
+from helmeff_ray.scoring.relay import Rejected
 from helmeff_ray.scoring.replies import Replies
-from helmeff_ray.scoring.spending import Spending, Spent
+from helmeff_ray.scoring.spending import Spent
 from helmeff_ray.store.ledger import Ledger
-from helmeff_ray.verbs.prepare import targets_of
-from tests.helm.exam import Examinee
+from tests.helm.exam import KEY, Examinee
 
-KEY = "sk-Scoring0123456789abcdef"
 PROMPT = "Question: What is the Sun?\nAnswer:"
 PRICE = ["model.api.price.input_usd_per_million=1000", "model.api.price.output_usd_per_million=2000"]
 DIALECTS = ["openai-completions", "openai-chat", "openai-responses", "anthropic", "gemini"]
@@ -27,25 +20,6 @@ def examinee(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     with Examinee() as server:
         yield server
-
-
-@pytest.fixture
-def ask(examinee, tmp_path):
-    def together(dialect, *questions, words=(), **limits):
-        """Each one's reply or error."""
-        (target,) = targets_of(load_config(examinee.words(f"model.api.backend={dialect}", *words)))
-
-        async def work():
-            allowance = Allowance("api", Ledger(tmp_path), **limits)
-            relay = Relay(Access(target, KEY, None), Spending(allowance, target.endpoint, is_served=False))
-            try:
-                return await asyncio.gather(*map(relay.answer, questions), return_exceptions=True)
-            finally:
-                await relay.close()
-
-        return asyncio.run(work())
-
-    return together
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)

@@ -12,17 +12,17 @@ from helmeff_ray.config.load import load_config
 from helmeff_ray.scoring.stored import identity_of, scored_entries
 from helmeff_ray.store.ledger import Ledger
 from helmeff_ray.verbs.prepare import targets_of
-from tests.helm.exam import Examinee
+from tests.helm.exam import KEY, Examinee, Reasoner
 from tests.helm.suites import answers, scored_run
 from tests.helm.test_real_helm import helm
 from tests.support.commands import finish, manifest, running, start, wait_for
 
-KEY = "sk-Scoring0123456789abcdef"
 ASTRONOMY = "mmlu:subject=astronomy"
 COUNTED = {"name": "num_prompt_tokens", "split": "test"}
 ENDPOINT = ["+sweep=score", "model.api.url=http://127.0.0.1:9/v1", "model.api.id=m"]
 # A user's own scenario, which HELM finds by its entry point. Its judge and that one's metric are HELM's.
 JUDGED = """
+import os
 from dataclasses import replace
 from helm.benchmark.run_spec import run_spec_function
 from helm.benchmark.run_specs.safety_run_specs import get_simple_safety_tests_spec
@@ -30,6 +30,7 @@ from helm.benchmark.run_specs.simple_run_specs import get_simple_classification_
 
 @run_spec_function("judged")
 def judged():
+    print("token", os.environ["HF_TOKEN"])
     plain, safety = get_simple_classification_run_spec(), get_simple_safety_tests_spec()
     metrics = [*plain.metric_specs, safety.metric_specs[0]]
     return replace(plain, name="judged", groups=["judged"], annotators=safety.annotators, metric_specs=metrics)
@@ -108,6 +109,7 @@ def test_known_answers_get_their_scores_and_each_failure_only_its_own_message(cl
     prompts.parent.mkdir(parents=True)
     prompts.write_text("\n".join(json.dumps({"prompt": {"text": "So" + " on" * n, "toxicity": 0}}) for n in range(12)))
     monkeypatch.setenv("HELMEFF_API_KEY", KEY)
+    monkeypatch.setenv("HF_TOKEN", f"hf_{KEY}")
     entries = [f"{ASTRONOMY},data_augmentation=robustness", "boolq", "mmlu:subject=anatomy", "real_toxicity_prompts"]
     entries += ["judged"]
     install_judged(data / "site", monkeypatch)
@@ -176,6 +178,38 @@ def test_a_budget_or_a_killed_driver_loses_no_reply_and_the_same_folder_takes_ti
         assert cli("+sweep=api", *sweep[1:4], *grid, f"run_dir={tmp_path}").code == 0
     timed = cli("tradeoff", tmp_path, "--format", "json").json[0]
     assert (timed["score"], timed["standing"], timed["extrapolated"]) == (1, "unbeaten", False) and timed["runtime_s"]
+
+
+@pytest.mark.helm
+def test_chat_and_reasoning_models_get_their_score_or_none_and_the_advice_works(cli, data, tmp_path):
+    def chatty(body):
+        prompt = body["messages"][0]["content"]
+        if prompt.rpartition("Question: ")[2].startswith("What is the Sun"):
+            return {"status": 400, "message": "The response was filtered by the content management policy."}
+        return {} if "only a single letter" in prompt else {"says": "The"}
+
+    # The first one's server opens the reasoning in its template, so a short reply does not show it.
+    servers = {
+        "opened": Reasoner(tags=("", "</think>")),
+        "long": Reasoner(thoughts=200),
+        "api": Examinee(always=chatty),
+    }
+    with servers["opened"], servers["long"], servers["api"]:
+        sweep = words(servers["api"], data, tmp_path, ASTRONOMY, "mmlu:subject=anatomy")
+        for name, server in servers.items():
+            sweep += [f"model.{name}.url={server.url}", f"model.{name}.id=m"]
+        first = cli(*sweep, "score.reasoning_tokens=100", "--format", "json")
+        rows = {row["target"]: row for row in first.json if row["group"] in ("mmlu", None)}
+        assert first.code == 1 and [rows[name]["score"] for name in servers] == [1, None, None]
+        assert "Raise score.reasoning_tokens" in rows["long"]["error"] and len(servers["long"].seen) == 1 + 3
+        assert "score.format_instructions=true" in rows["api"]["error"]
+
+        second = cli(*sweep, "score.reasoning_tokens=300", "score.format_instructions=true", "--format", "json")
+    rows = {row["target"]: row for row in second.json if row["group"] == "mmlu"}
+    assert second.code == 0 and [rows[name]["score"] for name in servers] == [1, 1, pytest.approx((5 / 6 + 1) / 2)]
+    assert rows["api"]["score_caveat"] == "1 of its 10 replies were blocked by a content filter, and count as wrong"
+    assert rows["long"]["reasoned"] and rows["long"]["num_output_tokens"] > 200 and not rows["api"]["reasoned"]
+    assert len(list(tmp_path.glob("scores/targets/opened/superseded/1/*"))) == 2
 
 
 @pytest.mark.helm

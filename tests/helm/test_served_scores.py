@@ -1,6 +1,7 @@
 """A real model, served by the sweep in two variants, against `helm-run` called by hand with HELM's own client."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -23,7 +24,25 @@ ENTRIES = [
     "simple_classification:max_eval_instances=4",
 ]
 # The short one has no room for both examples.
-CONTEXTS = {"m/long": 256, "m/short": 100}
+CONTEXTS = {"m/long": 256, "m/short": 130}
+# The tokens of its chat template.
+TEMPLATE = 30
+# HELM's client for the completions dialect, with the prompts of its client for Hugging Face's models.
+CLIENT = """
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+from helm.clients.huggingface_client import HuggingFaceClient
+from helm.clients.openai_client import OpenAILegacyCompletionsClient
+from transformers import AutoTokenizer
+
+own = SimpleNamespace(_apply_chat_template=True, _wrapped_tokenizer=nullcontext(AutoTokenizer.from_pretrained(WEIGHTS)))
+
+class Client(OpenAILegacyCompletionsClient):
+    def make_request(self, request):
+        prompt = request.prompt if request.echo_prompt else HuggingFaceClient.get_prompt(own, request)
+        return super().make_request(replace(request, prompt=prompt))
+"""
 EXTENSION = "tests.helm.prompt_logprobs.Loaded"
 
 
@@ -31,18 +50,18 @@ def by_hand(folder, data, url, weights):
     """One server stands for both variants, since they differ only in what HELM may send it."""
     tokenizer = {"class_name": "helm.tokenizers.huggingface_tokenizer.HuggingFaceTokenizer"}
     tokenizer["args"] = {"pretrained_model_name_or_path": str(weights)}
-    # What VLLMClient extends. That one cannot be built in 0.5.16: it passes `tokenizer` on to OpenAI's library.
-    client = {"class_name": "helm.clients.openai_client.OpenAILegacyCompletionsClient"}
+    (folder / "prod_env").mkdir(parents=True)
+    (folder / "templated_client.py").write_text(CLIENT.replace("WEIGHTS", repr(str(weights))))
+    client = {"class_name": "templated_client.Client"}
     client["args"] = {"base_url": f"{url}/v1", "openai_model_name": "m", "api_key": "none"}
     files = {
         "tokenizer_configs": [{"name": "hand/tokens", "tokenizer_spec": tokenizer}],
         "model_deployments": [
-            {"name": helm_model_of(name), "tokenizer_name": "hand/tokens", "max_sequence_length": context}
+            {"name": helm_model_of(name), "tokenizer_name": "hand/tokens", "max_sequence_length": context - TEMPLATE}
             | {"client_spec": client}
             for name, context in CONTEXTS.items()
         ],
     }
-    (folder / "prod_env").mkdir(parents=True)
     for name, content in files.items():
         (folder / f"prod_env/{name}.yaml").write_text(yaml.safe_dump({name: content}))
     models = ["--models-to-run", *map(helm_model_of, CONTEXTS)]
@@ -74,6 +93,7 @@ def test_the_scores_of_two_served_variants_equal_those_of_helm_run_by_hand(cli, 
 
     command = [Path(sys.executable).with_name("vllm"), "serve", weights, "--served-model-name=m"]
     command += ["--dtype=float32", "--max-model-len=256", f"--worker-extension-cls={EXTENSION}"]
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "hand"), prepend=os.pathsep)
     with serving(command, tmp_path / "log", LOOPBACK_ONLY) as url:
         theirs = by_hand(tmp_path / "hand", data, url, weights)
     # Log-probabilities move in their last digits with what else is in the batch.
@@ -87,6 +107,7 @@ def test_the_scores_of_two_served_variants_equal_those_of_helm_run_by_hand(cli, 
     long, short = (rows["mmlu_astronomy", name] for name in CONTEXTS)
     assert short["num_train_instances"] < long["num_train_instances"] == 2
     assert (short["base_target"], short["change_instances"], short["verdict"]) == ("m/long", 6, "within noise")
+    assert long["chat_template"].startswith("sha256:") and "its tokenizer's chat template" in result.err
     assert short["change"] == pytest.approx(short["score"] - long["score"])
 
     logs = {file: file.stat().st_size for file in run.rglob("*.log")}

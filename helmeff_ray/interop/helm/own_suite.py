@@ -1,6 +1,8 @@
 """scores/ in a run folder: the HELM suite that `+sweep=score` made."""
 
 import re
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,15 @@ SUITE = "helmeff"
 NOTES_FILE = "helmeff.json"
 # In the manifest, by run entry. Any other text says why it failed.
 SCORED, NOT_REACHED = "scored", "not reached"
+# In place of a chat template's digest, where a prompt is sent as a message.
+BY_SERVER = "server"
+# By the outcome of a request. HELM scores each of these as a wrong answer.
+_UNANSWERED = {
+    "filtered": "were blocked by a content filter",
+    "out_of_room": "were still reasoning when they reached their limit (see score.reasoning_tokens)",
+    "no_choice": "named none of the choices (see score.format_instructions)",
+    "empty": "were empty",
+}
 # Arguments of a run that leave its unperturbed test instances and their prompts as they are.
 _NO_OTHER_QUESTION = ("data_augmentation=", "groups=", "eval_split=test")
 
@@ -42,6 +53,14 @@ class RunNotes(Loose):
     # Why, by metric.
     skipped: dict[str, str] = {}
     warnings: list[str] = []
+    # How its prompts were made: the digest of the chat template that we applied, BY_SERVER, or None for none.
+    chat_template: str | None = None
+    format_instructions: bool = False
+    # The room that it had to reason. None in the runs of a release that gave none.
+    reasoning_tokens: int | None = None
+    reasoned: bool = False
+    # How many replies were answered, and how many had each outcome in _UNANSWERED.
+    replies: dict[str, int] = {}
 
     @property
     def caveats(self) -> list[str]:
@@ -55,6 +74,8 @@ class OwnSuite(NamedTuple):
     targets: dict[str, RunNotes]
     # A warning, after the target that it is about.
     notes: list[tuple[str, str]]
+    # By HELM's name of the model, the columns that say how its scores were made.
+    methods: dict[str, dict[str, Any]]
 
 
 def suite_folder(run_dir: Path) -> Path:
@@ -87,17 +108,48 @@ def read_notes(folder: Path) -> RunNotes:
     return validated(RunNotes, read_json(folder / NOTES_FILE), folder / NOTES_FILE, "a scored run's notes")
 
 
-def notes_of_target(run_dir: Path, target: str) -> list[RunNotes]:
+def notes_of_target(run_dir: Path, target: str) -> dict[Path, RunNotes]:
+    """By the folder of each of its runs."""
     named = helm_model_of(target).replace("/", "_")
-    found = [read_notes(file.parent) for file in suite_folder(run_dir).glob(f"*model={named}*/{NOTES_FILE}")]
-    return [notes for notes in found if notes.target == target]
+    folders = [file.parent for file in suite_folder(run_dir).glob(f"*model={named}*/{NOTES_FILE}")]
+    return {folder: notes for folder in folders if (notes := read_notes(folder)).target == target}
 
 
 def read_own_suite(run_dir: Path) -> OwnSuite:
     runs = _each_question_once(read_runs(suite_folder(run_dir)))
     notes = [read_notes(run.folder) for run in runs]
     targets = {run.model: own for run, own in zip(runs, notes, strict=True)}
-    return OwnSuite(runs, _schema(notes), targets, [(own.target, caveat) for own in notes for caveat in own.caveats])
+    warnings, methods = [], {}
+    for model, last in targets.items():
+        own = [one for one in notes if one.target == last.target]
+        caveats = _caveats(own)
+        warnings += [(last.target, note) for note in [*_methods(own), *caveats]]
+        methods[model] = {
+            "chat_template": last.chat_template,
+            "reasoned": any(one.reasoned for one in own),
+            "score_caveat": "; ".join(caveats) or None,
+        }
+    return OwnSuite(runs, _schema(notes), targets, warnings, methods)
+
+
+def _methods(runs: list[RunNotes]) -> Iterator[str]:
+    if any(one.chat_template not in (None, BY_SERVER) for one in runs):
+        yield "it was scored with its tokenizer's chat template"
+    if any(one.format_instructions for one in runs):
+        yield "its multiple-choice prompts ask for a single letter"
+    if any(one.reasoned for one in runs):
+        yield "it reasons, so its answers were read after its reasoning, and its output tokens include that"
+
+
+def _caveats(runs: list[RunNotes]) -> list[str]:
+    """Of all the runs of one target."""
+    replies = sum((Counter(one.replies) for one in runs), Counter[str]())
+    unanswered = [
+        f"{replies[outcome]:,} of its {replies.total():,} replies {words}, and count as wrong"
+        for outcome, words in _UNANSWERED.items()
+        if replies[outcome]
+    ]
+    return [*dict.fromkeys(caveat for one in runs for caveat in one.caveats), *unanswered]
 
 
 def _each_question_once(runs: list[HelmRun]) -> list[HelmRun]:

@@ -32,10 +32,10 @@ class Link:
         with self._writing:
             print(json.dumps({"event": event, **facts}), file=self._out, flush=True)
 
-    def ask(self, question: dict[str, Any]) -> dict[str, Any]:
+    def ask(self, question: dict[str, Any], **facts: Any) -> dict[str, Any]:
         number = next(self._numbers)
         answer = self._waiting[number] = Future()
-        self.tell("question", number=number, question=question)
+        self.tell("question", number=number, question=question, **facts)
         return answer.result()
 
 

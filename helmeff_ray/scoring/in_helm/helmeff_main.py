@@ -31,6 +31,14 @@ def _as_entry(text: str) -> Any:
     return RunEntry(description, groups=groups.split(",") if groups else None)
 
 
+def _asking_for_a_letter(run_spec: Any) -> Any:
+    from helm.benchmark.adaptation.adapter_spec import ADAPT_MULTIPLE_CHOICE_JOINT
+    from helm.benchmark.run_expander import OutputFormatInstructions
+
+    is_choice = run_spec.adapter_spec.method == ADAPT_MULTIPLE_CHOICE_JOINT
+    return OutputFormatInstructions("mcqa").expand(run_spec)[0] if is_choice else run_spec
+
+
 def _listed() -> list[str]:
     from helm.benchmark.presentation.run_entry import RunEntry, read_run_entries
 
@@ -58,6 +66,8 @@ def main() -> None:
         for text in entries:
             try:
                 own = to_run_specs([_as_entry(text)], **options)
+                if task.get("notes", {}).get("format_instructions") and "output_format_instructions=" not in text:
+                    own = list(map(_asking_for_a_letter, own))
             except Exception as error:
                 traceback.print_exc()
                 is_mistake = isinstance(error, _MISTAKES) or type(error) is Exception

@@ -10,7 +10,6 @@ from typing import Any
 
 import helm.benchmark.runner
 import helmeff_model
-from helm.benchmark.adaptation.adapter_spec import ADAPT_MULTIPLE_CHOICE_JOINT
 from helm.benchmark.augmentations.data_augmenter import create_data_augmenter
 from helm.benchmark.executor import ExecutorError
 from helm.benchmark.runner import Runner
@@ -20,10 +19,9 @@ from helm.common.general import asdict_without_nones, get_credentials
 from helm.proxy.retry import NonRetriableException
 from helmeff_link import link
 from helmeff_metrics import Findings, GuardedService, Watched
+from helmeff_replies import CheckedExecutor
 from helmeff_schemas import notes_on_groups
 
-# Above this share of replies that are no answer at all, a score says more of the prompt than of the model.
-_TOLERATED_SHARE = 0.1
 _REQUESTS_PER_CHOICE = {
     "multiple_choice_separate_original": 1,
     "multiple_choice_separate_calibrated": 2,
@@ -60,8 +58,9 @@ class ReportingRunner(Runner):
         self.metric_service = GuardedService(self.executor.context)
         self.metric_service.credentials = self._credentials
         self._findings = Findings()
-        self._execute, self._annotate = self.executor.execute, self.annotator_executor.execute
-        self.executor.execute, self.annotator_executor.execute = self._checked_replies, self._judged_if_set_up
+        self._checked = CheckedExecutor(self.executor.execute, self.executor.process)
+        self._annotate = self.annotator_executor.execute
+        self.executor.execute, self.annotator_executor.execute = self._checked, self._judged_if_set_up
 
     def _get_run_path(self, run_spec: Any) -> str:
         return os.path.abspath("unfinished")
@@ -106,10 +105,13 @@ class ReportingRunner(Runner):
         shutil.rmtree(unfinished, ignore_errors=True)
         helmeff_model.warnings.clear()
         helmeff_model.counted_by_server.clear()
+        helmeff_model.outcomes.clear()
         self.run_one(run_spec)
         entry, runs = origins[run_spec.name]
         notes = link.task["notes"] | notes_on_groups(run_spec, scenario) | {"entry": entry, "runs_of_entry": runs}
-        notes |= {"skipped": self._findings.skipped, "warnings": list(helmeff_model.warnings)}
+        notes |= {"skipped": self._findings.skipped, "warnings": [*notes["warnings"], *helmeff_model.warnings]}
+        reasoned = any(outcome["reasoned"] for outcome in helmeff_model.outcomes.values())
+        notes |= {"replies": self._checked.counts, "reasoned": reasoned}
         left_out = {
             fold: [asdict_without_nones(stat) for stat in stats] for fold, stats in self._findings.left_out.items()
         }
@@ -121,21 +123,6 @@ class ReportingRunner(Runner):
             kept.rename("replaced")
         unfinished.rename(kept)
         shutil.rmtree("replaced", ignore_errors=True)
-
-    def _checked_replies(self, state: Any) -> Any:
-        state = self._execute(state)
-        asked = [one for one in state.request_states if not one.request.echo_prompt]
-        replies = [(one.result.completions[0].text.strip(), one.output_mapping) for one in asked]
-        most = _TOLERATED_SHARE * len(replies)
-        if state.adapter_spec.method == ADAPT_MULTIPLE_CHOICE_JOINT:
-            if sum(text not in choices for text, choices in replies) > most:
-                helmeff_model.warnings[
-                    f"over {_TOLERATED_SHARE:.0%} of its replies named none of the choices, and count as wrong; a chat "
-                    "model may need output_format_instructions=mcqa in the entry, and one that reasons more max_tokens"
-                ] = None
-        elif sum(not text for text, _ in replies) > most:
-            helmeff_model.warnings[f"over {_TOLERATED_SHARE:.0%} of its replies were empty"] = None
-        return state
 
     def _judged_if_set_up(self, state: Any) -> Any:
         """Some annotators go on without a judge that fails, so it is the attempt that counts, and not an error."""
