@@ -49,6 +49,7 @@ def connect(cluster: Cluster) -> Iterator[dict[str, str]]:
         yield forwarded
         return
     ray_internals.keep_the_callers_environment()
+    ray_internals.mask_forwarded_logs()
     options = {"logging_level": logging.ERROR, "log_to_driver": cluster.show_logs}
     if cluster.address is None:
         with _embedded(options):

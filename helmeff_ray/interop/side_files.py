@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from helmeff_ray.interop.helm.own_suite import NOTES_FILE, helm_model_of, read_notes, suite_folder
+from helmeff_ray.masking import masked
 from helmeff_ray.store.files import read_json, write_json
 
 _SPENDING, _LOGS = "spending.jsonl", "logs"
@@ -32,7 +33,9 @@ def copy_side_files(
     _copy_spending(source, out, names)
     for log in _logs(source):
         (out / _LOGS).mkdir(exist_ok=True)
-        shutil.copyfile(log, out / _free(Path(_LOGS, log.name), label, folders))
+        # Nothing masked Slurm's own log, or the logs of an earlier release.
+        text = masked(log.read_bytes().decode(errors="surrogateescape"))
+        (out / _free(Path(_LOGS, log.name), label, folders)).write_bytes(text.encode(errors="surrogateescape"))
     return [note for folder in _scored_runs(source) for note in _copy_scored_run(folder, folders, names, label)]
 
 

@@ -192,3 +192,10 @@ def test_a_run_without_rows_is_not_merged_twice(cli, tmp_path):
     helmeff_ray.import_(run, out=tmp_path / "out")
     assert "merged already" in cli("import", run, "--out", tmp_path / "out").err
     assert Ledger(tmp_path / "out").usd == {"a": 0.25}
+
+
+def test_a_secret_in_a_stored_log_is_not_copied(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "a-made-up-token")
+    run = loaded(tmp_path / "run")
+    (run / "slurm.log").write_bytes(b"\xff HF_TOKEN=a-made-up-token\r\n")
+    assert (through("merge", run, tmp_path) / "logs/slurm.log").read_bytes() == b"\xff HF_TOKEN=[key]\r\n"
