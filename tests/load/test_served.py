@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import sys
 from urllib.parse import urlsplit
@@ -10,6 +11,7 @@ from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.servers.launch import Site
 from helmeff_ray.errors import InputError
 from helmeff_ray.runner import service_job
+from helmeff_ray.store.outputs import log_path
 from tests.load.environments import environment_with, environment_with_sglang
 from tests.load.tiny_gguf import write_gguf
 from tests.support.batching_server import serve_word
@@ -183,12 +185,14 @@ def test_the_real_vllm_with_random_weights(cli, tmp_path, monkeypatch, nodes):
 
     def after_requests_without_the_key(target, ready, *others):
         routes = [("POST", "/invocations"), ("POST", "/tokenize"), ("GET", "/metrics"), ("GET", "/helmeff/settings")]
-        statuses.extend(http_status(urlsplit(ready.origin).port, *route) for route in routes)
+        own_port = int(re.search(r"--port (\d+)", log_path(tmp_path, target.name).read_text())[1])
+        for port in {own_port, urlsplit(ready.origin).port}:
+            statuses.extend(http_status(port, *route) for route in routes)
         return access_to(target, ready, *others)
 
     monkeypatch.setattr(service_job, "_access_to", after_requests_without_the_key)
     # As for scoring: the driver is on a node of its own, so every request passes the gateway.
-    monkeypatch.setattr(service_job.ServiceJob, "reachable_from_driver", len(nodes) > 1)
+    monkeypatch.setattr(service_job.ServiceJob, "reachable_from_driver", True)
     with local_cluster(dict.fromkeys(nodes, 1), vllm_cpu_environment()) as cluster:
         result = cli(*LOAD, *entry, *stage, cluster.word, f"run_dir={tmp_path}", "--format", "json")
         wait_for(cluster.idle, "every GPU to be released", 20)
@@ -198,7 +202,7 @@ def test_the_real_vllm_with_random_weights(cli, tmp_path, monkeypatch, nodes):
     assert sorted(record["loads"][0]["nodes"]) == nodes and "test-only" in record["caveat"]
     assert record["server_context_tokens"] == 512
     assert record["limits"]["max_sequences"] == 8 and record["limits"]["kv_cache_tokens"] > 512
-    assert statuses == [401] * 4
+    assert statuses == [401] * 8
     # vLLM's own default on a CPU, where our in-process engine has 8,192.
     settings = record["environment"]["settings"]
     assert record["limits"]["step_tokens"] == settings["max_num_batched_tokens"] == 2048 * len(nodes)
