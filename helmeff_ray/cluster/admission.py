@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import ray
 from ray.util.placement_group import remove_placement_group
 
 from helmeff_ray.backends.machine import this_machine
+from helmeff_ray.cluster.allocation import shape_of
 from helmeff_ray.cluster.inventory import Inventory
 from helmeff_ray.cluster.placement import Placer, ask_autoscaler
 from helmeff_ray.config.schema import Cluster
 from helmeff_ray.errors import InputError
 from helmeff_ray.runner.devices import NO_GPU_ADVICE, cpu_memory_problem, require_gpu, require_one_to_fit
-from helmeff_ray.sweep.layout import choose_layout, weights_problem
+from helmeff_ray.sweep.layout import choose_layout, remedy, weights_problem
 from helmeff_ray.sweep.target import Target
 
 # By the type of GPU that the config names. Results are never pooled across types, so each has its own queue.
@@ -33,10 +35,12 @@ def fit_to_cluster(
     laid_out, obstacles = [], {}
     for target in targets:
         if target.runs_engine and not target.error:
-            placer = placers[target.accelerator]
-            target = _laid_out(target, placer.inventory)
-            if not target.error and (obstacle := _obstacle(target, placer)):
-                obstacles[target.name] = obstacle
+            asked, placer = target, placers[target.accelerator]
+            target = _laid_out(asked, placer.inventory)
+            if target.error:
+                target = replace(target, error=target.error + _advice(asked, placer.inventory))
+            elif obstacle := _obstacle(target, placer):
+                obstacles[target.name] = obstacle + _advice(asked, placer.inventory)
         laid_out.append(target)
     require_one_to_fit(laid_out, obstacles, "this cluster")
     return laid_out, obstacles
@@ -78,5 +82,16 @@ def _obstacle(target: Target, placer: Placer) -> str | None:
         return cpu_memory_problem(target, inventory.nodes[0].machine)
     if placer.shape(target) is None and not inventory.autoscaling:
         return placer.shortage(target)
-    problem = weights_problem(target, inventory.gpu_memory_bytes)
-    return f"{problem}; try model.{target.model}.tp=auto" if problem else None
+    return weights_problem(target, inventory.gpu_memory_bytes)
+
+
+def _advice(target: Target, inventory: Inventory) -> str:
+    """Overrides are named only if this cluster holds the target under them."""
+    if not (inventory.on_gpus and inventory.nodes):
+        return ""
+    sizes, gpu_bytes = list(map(inventory.slots, inventory.nodes)), inventory.gpu_memory_bytes
+    if found := remedy(target, gpu_bytes, max(sizes), lambda one: inventory.autoscaling or bool(shape_of(one, sizes))):
+        return f". {found}"
+    if found := remedy(target, gpu_bytes, max(sizes)):
+        return f". It takes a cluster with {found.target.ranks} such GPUs, or GPUs with more memory"
+    return ""

@@ -1,11 +1,42 @@
 """Which nodes each waiting target gets. Pure bookkeeping, in whole GPUs."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
+
+from helmeff_ray.sweep.target import Target
 
 Key = TypeVar("Key")
 # How many ranks go on each node, in rank order.
 Shape = tuple[int, ...]
+
+
+def shape_of(target: Target, capacities: Iterable[int]) -> Shape | None:
+    """None if nodes of these sizes can never hold it."""
+    sizes, groups = sorted(capacities, reverse=True), target.pp * target.parallelism.dp
+    if target.needs_one_node:
+        sizes = sizes[:1]
+    shape = shape_on(sizes, target.tp, groups, target.spread_stages)
+    return _even_shape(sizes, target) if shape and target.served and len(set(shape)) > 1 else shape
+
+
+def _even_shape(sizes: list[int], target: Target) -> Shape | None:
+    """A server takes a count of nodes, and starts equally many ranks on each."""
+    for nodes, size in enumerate(sizes, start=1):
+        each, spare = divmod(target.ranks, nodes)
+        # A node holds whole groups, or a group takes whole nodes.
+        nested = each and all(max(each, group) % min(each, group) == 0 for group in (target.tp, target.tp * target.pp))
+        if nested and each <= size and not spare:
+            return (each,) * nodes
+    return None
+
+
+def nodes_for(target: Target, gpus_per_node: int) -> int:
+    """The fewest nodes of this size that hold it."""
+    least = math.ceil(target.ranks / gpus_per_node)
+    return next(
+        (nodes for nodes in range(least, target.ranks) if shape_of(target, [gpus_per_node] * nodes)), target.ranks
+    )
 
 
 def shape_on(capacities: Iterable[int], tp: int, pp: int, spread_stages: bool = False) -> Shape | None:

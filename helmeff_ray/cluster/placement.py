@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from helmeff_ray.cluster.allocation import Shape, assign, can_hold, shape_on
+from helmeff_ray.cluster.allocation import Shape, assign, can_hold, shape_of
 from helmeff_ray.cluster.inventory import Inventory, Node
 from helmeff_ray.config.schema import Cluster
 from helmeff_ray.runner.executor import Unplaceable
@@ -73,7 +73,7 @@ class Placer:
             return (1,) if sizes else None
         if earlier := self._earlier_shapes.get(target.name):
             return earlier if can_hold(sizes, earlier) else None
-        return shape_on(sizes, target.tp, target.pp, target.spread_stages)
+        return shape_of(target, sizes)
 
     def shortage(self, target: Target) -> str:
         kind = f"{self.inventory.wanted} " if self.inventory.wanted else ""
@@ -146,7 +146,8 @@ class Placer:
                 request.granted.set_exception(Unplaceable(self._timed_out(request.target, busy=bool(shape))))
                 break  # Those behind it may only have been waiting for the nodes that it kept.
             if shape is None and self.inventory.autoscaling and request.demand is None:
-                request.demand = ask_autoscaler(request.target.tp, request.target.pp, self.inventory.wanted)
+                target = request.target
+                request.demand = ask_autoscaler(target.tp, target.ranks // target.tp, self.inventory.wanted)
 
     def _timed_out(self, target: Target, busy: bool) -> str:
         reason = "other jobs hold the devices that it needs" if busy else self.shortage(target)
@@ -176,9 +177,9 @@ class Placer:
         return Reservation(group, rank_nodes, cpus, on_gpus, one_bundle, slots)
 
 
-def ask_autoscaler(tp: int, pp: int, accelerator: str | None) -> PlacementGroup:
+def ask_autoscaler(tp: int, groups: int, accelerator: str | None) -> PlacementGroup:
     kind = {f"accelerator_type:{accelerator}": 0.001} if accelerator else {}
-    return placement_group([{"GPU": tp, **kind} for _ in range(pp)])
+    return placement_group([{"GPU": tp, **kind} for _ in range(groups)])
 
 
 async def _within(seconds: float, ready: Callable[[], Any]) -> bool:

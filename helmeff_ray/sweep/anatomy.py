@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from helmeff_ray.sweep.architecture import Architecture
 
@@ -26,6 +27,42 @@ class CacheTensors:
 
 
 @dataclass(frozen=True)
+class Format:
+    """How a quantized matrix is stored."""
+
+    # For each weight, with its share of the scales.
+    bits: float
+    # How many inputs share a scale. Tensor parallelism cannot cut through such a group.
+    group: int = 1
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """Weights that are stored alike, and that tensor parallelism splits alike."""
+
+    part: Literal["attention", "mlp", "experts", "router", "head"]
+    parameters: int
+    # The side that is split, and its size in one matrix.
+    side: Literal["inputs", "outputs"]
+    width: int
+    # With more ranks than this, several hold the same slice. It is 1 for a matrix that every rank holds whole.
+    most_slices: int | None = None
+    format: Format | None = None
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    """What each of the layers at these indices holds."""
+
+    indices: tuple[int, ...]
+    matrices: tuple[Matrices, ...]
+    # Norms, biases and convolutions.
+    other_parameters: int
+    cache: tuple[CacheTensors, ...]
+    state_bytes: int
+
+
+@dataclass(frozen=True)
 class Anatomy:
     """Of the text model: a vision or audio encoder is not counted."""
 
@@ -45,6 +82,16 @@ class Anatomy:
     # With the family's defaults filled in.
     shape: Architecture | None
     context_tokens: int | None
+    # Layouts are worked out from the rest. Older run folders do not have it.
+    layer_kinds: tuple[LayerKind, ...] = ()
+    # Outside the layers, and without an output layer that has weights of its own.
+    embedding_parameters: int = 0
+    head: Matrices | None = None
+    tied_head: bool = False
+    # The heads and groups of its state-space and linear-attention layers, which tensor parallelism must divide.
+    state_heads: tuple[int, ...] = ()
+    # Why the formats of its quantized weights could not be read.
+    unknown_formats: str | None = None
 
     @property
     def active_parameters(self) -> int:

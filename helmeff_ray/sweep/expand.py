@@ -69,6 +69,8 @@ def expand(config: Config, entries: Sequence[Entry], sources: Sources) -> list[T
                 target = replace(target, engine=config.engine.model_dump(exclude_none=True) | target.engine)
             target = replace(target, is_under_load=config.needs_servers)
             check_support(target)
+            if config.load and config.load.probe:
+                _require_one_scheduler(target)
             own_cells = grid_cells(config.grid, target.recording.cells) if target.recording else cells
             target = _with_cells(target, own_cells, config.grid.max_batch_tokens)
             targets += _on_each_type(target, config.cluster.accelerators)
@@ -83,6 +85,14 @@ def _require_bounded(config: Config, entries: Sequence[Entry]) -> None:
         raise InputError(f"This sweep has {count:,} targets, and the limit is {MAX_TARGETS:,}. Split it into several.")
     if trials > MAX_TRIALS:
         raise InputError(f"This sweep has {trials:,} trials, and the limit is {MAX_TRIALS:,}. Lower sampling.repeats.")
+
+
+def _require_one_scheduler(target: Target) -> None:
+    if (schedulers := target.parallelism.schedulers) > 1:
+        raise InputError(
+            f"{target.name}: data parallelism puts {schedulers} schedulers behind its URL, and a probe calibrates one. "
+            "Probe it without that option, and `capacity` gives the number of replicas; or measure it with +sweep=load."
+        )
 
 
 def _on_each_type(target: Target, accelerators: Sequence[str]) -> list[Target]:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from helmeff_ray.sweep.anatomy import Matrices
+
 if TYPE_CHECKING:
     from helmeff_ray.sweep.target import Target
 
@@ -58,6 +60,11 @@ class Parallelism:
     # Why the engine would refuse these options in any layout, and why it would refuse this layout.
     option_problem: str | None = None
     layout_problem: str | None = None
+
+    def slices(self, matrices: Matrices) -> int:
+        """Into how many different slices tensor parallelism cuts each of these matrices."""
+        ranks = {"mlp": self.mlp_tp, "experts": self.expert_tp}.get(matrices.part, self.attention_tp)
+        return min(ranks, matrices.most_slices or ranks)
 
 
 class _Options:

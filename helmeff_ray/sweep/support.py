@@ -1,11 +1,13 @@
 """Holds a target against its backend's spec, so that `plan` can refuse what would not run."""
 
+import itertools
 from collections.abc import Iterator
 
 from helmeff_ray.errors import InputError
 from helmeff_ray.registry import engines
 from helmeff_ray.specs import EngineSpec
-from helmeff_ray.sweep.memory import sizing_problem
+from helmeff_ray.sweep.anatomy import Unsizable
+from helmeff_ray.sweep.memory import sizing_problem, stored_layers
 from helmeff_ray.sweep.target import Target
 
 # Passing one of these through `engine` would make the rows describe something that did not run.
@@ -19,7 +21,6 @@ _SET_ELSEWHERE = {
     "params_dtype": "dtype",
     "tensor_parallel_size": "tp",
     "tensor_model_parallel_size": "tp",
-    "data_parallel_size": "tp",
     "distributed_executor_backend": "tp",
     "device_map": "tp",
     "pipeline_parallel_size": "pp",
@@ -28,14 +29,20 @@ _SET_ELSEWHERE = {
 _SET_BY_THE_SWEEP = {"host", "port", "uds", "api_key", "served_model_name", "alias"}
 # A model is sized by these, before its engine is asked about any option.
 _SIZING_OPTIONS = ("kv_cache_dtype", "quantization")
+_UNITS = {"attention": "attention features", "mlp": "MLP units", "experts": "units of an expert"}
 
 
 def check_support(target: Target) -> None:
-    problem = next(_problems(target), None)
+    problem = entry_problem(target)
     if problem is None and not target.auto_layout:
         problem = layout_problem(target)
     if problem:
         raise InputError(f"{target.name}: {problem}.")
+
+
+def entry_problem(target: Target) -> str | None:
+    """Why its backend would refuse it in any layout."""
+    return next(_problems(target), None)
 
 
 def _problems(target: Target) -> Iterator[str]:
@@ -58,6 +65,8 @@ def _engine_problems(target: Target, spec: EngineSpec) -> Iterator[str]:
         if isinstance(values := target.engine.get(name), list):
             yield one_value_advice(target, name, values)
     yield from spec.option_problems(target)
+    if problem := target.parallelism.option_problem:
+        yield problem
     if target.error is not None:  # Its config could not be had.
         return
     if spec.random_weights_only and target.weights == "pretrained":
@@ -75,17 +84,53 @@ def _as_name(value: object) -> str:
 
 
 def layout_problem(target: Target) -> str | None:
-    shape, tp, spec = target.architecture, target.tp, target.spec
+    """Why the target's engine would refuse its tp and pp."""
+    spec = target.spec
     if not isinstance(spec, EngineSpec):
         return None if target.tp * target.pp == 1 and not target.auto_layout else "tp and pp are for engines"
     if spec.one_device_only and target.ranks > 1:
         others = " or ".join(name for name, other in engines().items() if not other.one_device_only)
         return f"the {spec.name} backend runs on one device; use {others} for tp and pp"
-    if shape is None:
-        return None
-    if target.pp > shape.layers:
-        return f"pp={target.pp} is more than its {shape.layers} layers"
-    split = {"heads": shape.heads, "MLP units": shape.ffn}
-    if not (spec.copies_kv_heads and tp % shape.kv_heads == 0):
-        split["key-value heads"] = shape.kv_heads
-    return next((f"its {size} {part} do not divide by tp={tp}" for part, size in split.items() if size % tp), None)
+    layers = target.anatomy or target.architecture
+    if layers and target.pp > layers.layers:
+        return f"pp={target.pp} is more than its {layers.layers} layers"
+    problems = itertools.chain(_head_problems(target, spec), _matrix_problems(target))
+    return next(problems, target.parallelism.layout_problem)
+
+
+def _head_problems(target: Target, spec: EngineSpec) -> Iterator[str]:
+    shape, anatomy, tp = target.shape, target.anatomy, target.parallelism.attention_tp
+    counts = [("heads", shape.heads)] if shape else []
+    # Layers may differ in their key-value heads, and latent attention has only one.
+    kv_heads = [tensors.heads for tensors in anatomy.cache] if anatomy and anatomy.cache else []
+    for heads in kv_heads or ([shape.kv_heads] if shape else []):
+        if not (spec.copies_kv_heads and tp % heads == 0):
+            counts.append(("key-value heads", heads))
+    if anatomy:
+        counts += [("state-space or linear-attention heads or groups", heads) for heads in anatomy.state_heads]
+    elif shape and shape.experts == 1:
+        counts.append(("MLP units", shape.ffn))
+    yield from (f"its {count} {part} do not divide by tp={tp}" for part, count in counts if count % tp)
+
+
+def _matrix_problems(target: Target) -> Iterator[str]:
+    if target.anatomy is None:
+        return
+    parallelism = target.parallelism
+    if parallelism.ep > target.anatomy.experts + parallelism.redundant_experts:
+        yield f"its {target.anatomy.experts} experts are too few for expert parallelism over {parallelism.ep} GPUs"
+    try:
+        kinds = stored_layers(target)
+    except Unsizable:
+        kinds = target.anatomy.layer_kinds
+    for matrices in dict.fromkeys(one for kind in kinds for one in kind.matrices):
+        slices, width, stored = parallelism.slices(matrices), matrices.width, matrices.format
+        if slices == 1:
+            continue
+        units = f"{width} {_UNITS[matrices.part]}"
+        by = f"tp={slices}" if slices == target.tp else f"a split over {slices} GPUs"
+        if width % slices and matrices.part != "attention":
+            yield f"its {units} do not divide by {by}"
+        if stored and matrices.side == "inputs" and width // slices % stored.group:
+            groups = f"its quantization has groups of {stored.group}"
+            yield f"{by} cuts its {units} into slices of {width // slices}, and {groups}"

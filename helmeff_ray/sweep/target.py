@@ -1,5 +1,6 @@
 """One thing that is measured: a model on a backend, in one layout, dtype and variant, on one type of GPU."""
 
+import functools
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.endpoint import Endpoint
+from helmeff_ray.sweep.parallelism import Parallelism, of_unknown_engine
 from helmeff_ray.sweep.recording import Recording
 from helmeff_ray.sweep.served import Served
 
@@ -127,10 +129,19 @@ class Target:
             return "served"
         return "denoised" if self.endpoint else "idealized"
 
+    @functools.cached_property
+    def parallelism(self) -> Parallelism:
+        own = self.spec.parallelism if isinstance(self.spec, EngineSpec) else None
+        return (own or of_unknown_engine)(self)
+
     @property
     def ranks(self) -> int:
         """One per GPU."""
-        return self.tp * self.pp if self.runs_engine else 0
+        return self.tp * self.pp * self.parallelism.dp if self.runs_engine else 0
+
+    @property
+    def needs_one_node(self) -> bool:
+        return self.parallelism.needs_one_node or (self.served is not None and not self.served.spec.spans_nodes)
 
     @property
     def one_process(self) -> bool:

@@ -5,19 +5,25 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from helmeff_ray.analysis.estimates.durations import Basis, DurationEstimator
+from helmeff_ray.analysis.estimates.durations import Basis, Duration, DurationEstimator, recording_s
+from helmeff_ray.analysis.models.cost_model import CostModel
+from helmeff_ray.analysis.prices.price_list import PriceList
+from helmeff_ray.analysis.prices.sources import Entries, shipped_prices
+from helmeff_ray.cluster.allocation import nodes_for
 from helmeff_ray.cluster.slurm.cards import family, possible_cards
 from helmeff_ray.cluster.slurm.request import request_of
 from helmeff_ray.cluster.slurm.time_limit import Work, suggested_words
 from helmeff_ray.config.display import as_text
 from helmeff_ray.config.load import load_config
+from helmeff_ray.config.prices import Price
 from helmeff_ray.config.schema import Config
 from helmeff_ray.sampling.forecast import Forecast, measuring_s
+from helmeff_ray.sampling.policies import recorded_steps
 from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.resume import as_begun
 from helmeff_ray.sweep.gpus import Gpu, datasheet, is_of_type
-from helmeff_ray.sweep.layout import GIB, choose_layout, deciding_corner, weights_problem
-from helmeff_ray.sweep.memory import known_footprint, memory_needed, sizing_problem
+from helmeff_ray.sweep.layout import GIB, choose_layout, deciding_corner, remedy, weights_problem
+from helmeff_ray.sweep.memory import memory_needed, model_size, sizing_problem
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.engine_options import check_engine_options
 from helmeff_ray.verbs.kinds import kind_of
@@ -32,6 +38,7 @@ def plan(
 ) -> pa.Table:
     """One row per target that the sweep would measure, with its time estimated from `from_runs` or a datasheet.
 
+    `estimated_s` counts loading, recording CUDA graphs and measuring. `estimated_usd` prices its GPUs for that long.
     The table's metadata holds the resolved `config`, the `most_usd` that it can cost, and a `slurm_time`.
     """
     config = load_config(words, config_dir)
@@ -41,13 +48,15 @@ def plan(
     kind.prepare(config, asked)
     plans = [_planned(target, config) for target in asked]
     estimator = DurationEstimator(folders(from_runs) if from_runs else [])
-    rows, works = [], list[Work]()
+    rows, works, per_node = [], [], max(1, *request_of(config.slurm).gpus)
     for one in plans:
         spending = kind.forecast(one.target, config)
-        work = _work(one, spending, estimator, config)
-        rows.append(_row(one, spending, config) | _time_columns(work, one.gpu) | _sizes(one))
-        works += filter(None, [work])
+        duration = _duration(one, spending, estimator, config)
+        rows.append(_row(one, spending, config) | _time_columns(one, duration, config) | _sizes(one))
+        if duration:
+            works.append(Work(duration.seconds, duration.basis, one.target.ranks, nodes_for(one.target, per_node)))
     notes = [(one.target.name, note) for one in plans for note in _notes(one)]
+    notes += [(one.target.name, _price_note(one, config)) for one in plans]
     warn_once([*notes, *estimator.notes.items(), ("--from", _other_gpus(estimator, config))])
     prices = [row["most_usd"] for row in rows if row["most_usd"] is not None]
     return table_of(
@@ -68,7 +77,9 @@ class _Planned(NamedTuple):
     gpu_name: str | None
     gpu: Gpu | None
     gpu_bytes: float | None
-    corner: str | None
+    corner: str | None = None
+    # Why those GPUs cannot hold it, and what to change.
+    misfit: str | None = None
 
     @property
     def has_layout(self) -> bool:
@@ -93,10 +104,24 @@ def _planned(target: Target, config: Config) -> _Planned:
     name, gpu = _planned_gpu(target, config)
     memory_gib = config.cluster.gpu_memory_gib or (gpu.memory_gib if gpu else None)
     if memory_gib is None or (config.cluster.device == "cpu" and not target.auto_layout):
-        return _Planned(target, name, gpu, None, None)
-    node = memory_gib * GIB, config.cluster.gpus_per_node
-    laid_out = choose_layout(target, *node)
-    return _Planned(laid_out, name, gpu, memory_gib * GIB, None if laid_out.error else deciding_corner(target, *node))
+        return _Planned(target, name, gpu, None)
+    gpu_bytes, per_node = memory_gib * GIB, _gpus_per_node(config)
+    laid_out = choose_layout(target, gpu_bytes, per_node)
+    if target.error:
+        return _Planned(laid_out, name, gpu, gpu_bytes)
+    # On a card that is only assumed, the weights may yet fit.
+    is_named = name or config.cluster.gpu_memory_gib
+    if misfit := laid_out.error or (weights_problem(laid_out, gpu_bytes) if is_named else None):
+        advice = remedy(target, gpu_bytes, per_node) or "It needs GPUs with more memory, or more of them in a node"
+        return _Planned(laid_out, name, gpu, gpu_bytes, misfit=f"{misfit}. {advice}")
+    return _Planned(laid_out, name, gpu, gpu_bytes, deciding_corner(target, gpu_bytes, per_node))
+
+
+def _gpus_per_node(config: Config) -> int:
+    """As `submit` counts them, unless the cluster's own key says otherwise."""
+    if "gpus_per_node" in config.cluster.model_fields_set:
+        return config.cluster.gpus_per_node
+    return max(request_of(config.slurm).gpus) or config.cluster.gpus_per_node
 
 
 def _planned_gpu(target: Target, config: Config) -> tuple[str | None, Gpu | None]:
@@ -114,10 +139,8 @@ def _planned_gpu(target: Target, config: Config) -> tuple[str | None, Gpu | None
 def _notes(planned: _Planned) -> Iterator[str | None]:
     target, gpu_bytes = planned.target, planned.gpu_bytes
     yield from skipped_notes(target.skipped, target.adapted)
-    if target.error:
-        yield target.error
-    elif planned.gpu_name and (problem := weights_problem(target, gpu_bytes)):
-        yield problem
+    if planned.misfit or target.error:
+        yield planned.misfit or target.error
     elif target.skip_reason:
         yield f"skipped: {target.skip_reason}"
     if target.runs_engine and planned.gpu is None:
@@ -140,33 +163,80 @@ def _other_gpus(estimator: DurationEstimator, config: Config) -> str | None:
     return None
 
 
-def _work(planned: _Planned, spending: Forecast, estimator: DurationEstimator, config: Config) -> Work | None:
+def _duration(planned: _Planned, spending: Forecast, estimator: DurationEstimator, config: Config) -> Duration | None:
     target = planned.target
-    if not planned.has_layout:
+    if not planned.has_layout or planned.misfit or target.error:
         return None
-    if config.needs_servers:
-        return Work(spending.seconds, Basis.STAGES, target.ranks) if spending.seconds else None
-    duration = estimator.duration(target, planned.gpu)
-    return Work(measuring_s(duration.seconds, config), duration.basis, target.ranks) if duration else None
+    if config.score:
+        duration = estimator.scoring(target, planned.gpu, spending.trials, config.score.concurrency)
+    elif config.load:
+        duration = Duration(spending.seconds, Basis.STAGES) if spending.seconds else None
+    elif duration := estimator.one_round(target, planned.gpu):
+        duration = replace(duration, measuring_s=measuring_s(duration.measuring_s, config))
+    if duration is None:
+        return None
+    steps = recorded_steps(target, config) if _is_on_gpus(target, config) and not config.needs_servers else 0
+    return replace(duration, loading_s=estimator.loading_s(target), recording_s=recording_s(target, steps))
 
 
-def _time_columns(work: Work | None, gpu: Gpu | None) -> dict[str, Any]:
-    if work is None:
-        return dict.fromkeys(["estimated_s", "estimated_gpu_hours", "estimated_from"])
+def _is_on_gpus(target: Target, config: Config) -> bool:
+    return target.runs_engine and config.cluster.device != "cpu"
+
+
+def _usd_per_s(planned: _Planned, config: Config) -> float | None:
+    """Of all its GPUs, at the price that `predict` would take once it has run."""
+    target = planned.target
+    if not _is_on_gpus(target, config):
+        return None
+    # The config's name may give the card's form, and the job's request its size.
+    device = " ".join(dict.fromkeys(filter(None, [planned.gpu_name, planned.gpu and planned.gpu.name])))
+    model = CostModel(
+        target=target.name,
+        model=target.model,
+        backend=target.backend,
+        kind=target.kind,
+        device=device,
+        gpus=target.ranks,
+    )
+    return PriceList(_own_prices(config), {})(model).usd_per_s
+
+
+def _own_prices(config: Config) -> Entries:
+    """The config holds the shipped list too, whose entries apply to fewer cards than a user's do."""
+    own = {}
+    for name, price in config.prices.items():
+        listed = shipped_prices().get(name, Price())
+        own[name] = Price(**{field: value for field, value in price if value != getattr(listed, field)})
+    return own
+
+
+def _price_note(planned: _Planned, config: Config) -> str | None:
+    if not _is_on_gpus(planned.target, config) or _usd_per_s(planned, config) is not None:
+        return None
+    return f"no price is listed for the {planned.gpu_name}, so its cost is unknown; give one under `prices`"
+
+
+def _time_columns(planned: _Planned, duration: Duration | None, config: Config) -> dict[str, Any]:
+    parts = "loading_s", "recording_s", "measuring_s"
+    columns = {f"estimated_{part}": duration and getattr(duration, part) for part in parts}
+    if duration is None:
+        return dict.fromkeys(["estimated_s", "estimated_gpu_hours", "estimated_usd", "estimated_from"]) | columns
+    gpu, basis, usd_per_s = planned.gpu, duration.basis, _usd_per_s(planned, config)
     return {
-        "estimated_s": work.seconds,
-        "estimated_gpu_hours": work.seconds * work.gpus / 3600,
-        "estimated_from": f"{work.basis} ({gpu.name})" if gpu and work.basis is Basis.DATASHEET else work.basis.value,
-    }
+        "estimated_s": duration.seconds,
+        "estimated_gpu_hours": duration.seconds * planned.target.ranks / 3600,
+        "estimated_usd": None if usd_per_s is None else duration.seconds * usd_per_s,
+        "estimated_from": f"{basis} ({gpu.name})" if gpu and basis is Basis.DATASHEET else basis.value,
+    } | columns
 
 
 def _sizes(planned: _Planned) -> dict[str, Any]:
     target = planned.target
-    whole = known_footprint(replace(target, tp=1, pp=1))
+    whole = model_size(target)
     return {
         "active_parameters": target.anatomy.active_parameters if target.anatomy else None,
         "weights_gib": round(whole.weight_bytes / GIB, 1) if whole else None,
-        "kv_bytes_per_token": round(whole.cache_bytes(1) - whole.cache_bytes(0)) if whole else None,
+        "kv_bytes_per_token": whole.kv_bytes_per_token if whole else None,
         "variant": target.variant,
         "accelerator": target.accelerator,
     }
@@ -199,6 +269,6 @@ def _row(planned: _Planned, spending: Forecast, config: Config) -> dict[str, Any
         "most_usd": spending.most_usd,
         "training_energy_mwh": training and training.energy_mwh,
         "training_co2_tonnes": training and training.co2_tonnes,
-        "error": target.error or target.skip_reason,
+        "error": planned.misfit or target.error or target.skip_reason,
         "cuda_graphs": None if config.cluster.device == "cpu" else target.replays_on_a_gpu,
     }

@@ -157,7 +157,8 @@ def test_plan_times_a_sweep_from_an_earlier_run_or_a_datasheet(cli, a100):
     davinci, whole, llama = cli(*words, "--format", "json").json
     prompt, output, runtime = public.cells_of(a100, "openai_davinci")
     grid = np.isin(prompt, [1, 16, 32, 64, 256, 512, 768, 1024, 1536, 1920]) & np.isin(output, [1, 2, 4, 8, 16, 32, 64])
-    assert davinci["estimated_gpu_hours"] == pytest.approx(11 * runtime[grid].sum() * 8 / 3600, rel=0.02)
+    assert davinci["estimated_measuring_s"] == pytest.approx(11 * runtime[grid].sum(), rel=0.02)
+    assert davinci["estimated_gpu_hours"] == pytest.approx(davinci["estimated_s"] * 8 / 3600)
     assert [row["estimated_from"] for row in (davinci, whole, llama)] == [
         "earlier run",
         "calibrated estimate",

@@ -111,8 +111,8 @@ def test_plan_takes_its_time_from_runs_of_the_same_kind(cli, eager_and_replayed)
     (by_default,) = cli(*words, "--from", eager, "--from", replayed).json
     (switched_off,) = cli(*words, "engine.cuda_graphs=false", "--from", replayed, "--from", eager).json
     assert (by_default["cuda_graphs"], switched_off["cuda_graphs"]) == (True, False)
-    assert by_default["estimated_s"] == pytest.approx(10 * 64 * 0.007, rel=0.01)
-    assert switched_off["estimated_s"] == pytest.approx(10 * 64 * 0.05, rel=0.01)
+    assert by_default["estimated_measuring_s"] == pytest.approx(10 * 64 * 0.007, rel=0.01)
+    assert switched_off["estimated_measuring_s"] == pytest.approx(10 * 64 * 0.05, rel=0.01)
     assert cli(*words, "--from", eager).json[0]["estimated_from"].startswith("datasheet")
 
 

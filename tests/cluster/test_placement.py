@@ -91,6 +91,10 @@ def test_gpu_types_are_never_pooled(sweep, tmp_path):
 
 def test_auto_layout_follows_the_gpus_that_are_there(sweep, tmp_path):
     shape = "{model_type:gpt2,n_layer:64,n_embd:8192,n_head:64,vocab_size:50000,n_positions:2048}"
+    refused, _ = sweep({"big": (1, 1)}, f"model.big.architecture={shape}")
+    assert refused.code == 2 and "Add model.big.tp=auto to run it on 2 GPUs" in refused.err
+    too_large, _ = sweep({"big": (1, 1)}, f"model.big.architecture={shape}", "cluster.gpu_memory_gib=8")
+    assert "It takes a cluster with 16 such GPUs" in too_large.err and "tp=auto" not in too_large.err
     result, _ = sweep({"big": ("auto", 1)}, f"model.big.architecture={shape}")
     assert result.code == 0
     assert manifest(tmp_path / "run")["targets"]["big"]["settings"]["tp"] == 2

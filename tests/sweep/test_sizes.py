@@ -9,7 +9,6 @@ from helmeff_ray.assets.cache import fingerprint
 from helmeff_ray.backends.sizing import SHIPPED_SIZES, anatomy_of, dissected
 from helmeff_ray.sweep.anatomy import Unsizable
 from helmeff_ray.sweep.catalog import catalog, open_models
-from helmeff_ray.sweep.quantization import is_quantized, weight_bits
 from tests.support.engines import LLAMA
 
 SHIPPED = json.loads(SHIPPED_SIZES.read_text())
@@ -57,7 +56,7 @@ def test_current_models_get_their_published_layouts(cli):
     assert rows["deepseek_v3"]["kv_bytes_per_token"] == 61 * (512 + 64) * 2
     assert rows["qwen3_32b_fp8"]["weights_gib"] == pytest.approx(32, rel=0.01)
     (plain,) = plan(cli, "+sweep=current", "model=qwen3_32b").json
-    assert rows["qwen3_32b_fp8"]["estimated_s"] < 0.8 * plain["estimated_s"]
+    assert rows["qwen3_32b_fp8"]["estimated_measuring_s"] < 0.8 * plain["estimated_measuring_s"]
 
 
 @pytest.mark.cluster
@@ -150,26 +149,9 @@ def test_a_models_own_code_is_never_run(cli, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_huge_config_and_an_unknown_quantization_are_refused():
+def test_a_huge_config_is_refused():
     with pytest.raises(Unsizable, match="the limit is 1,024"):
         anatomy_of(LLAMA | {"num_hidden_layers": 10**6})
-    with pytest.raises(Unsizable, match="aqlm"):
-        weight_bits({"quant_method": "aqlm"})
-
-
-@pytest.mark.parametrize(
-    ("pattern", "module", "covered"),
-    [
-        ("mlp.gate", "model.layers.1.mlp.gate_proj", True),
-        ("mlp.gate", "model.layers.1.mlp.gate", False),
-        ("model.layers.*.self_attn", "model.layers.7.self_attn.q_proj", False),
-        ("model.layers.1", "model.layers.12.mlp.up_proj", True),
-        ("re:.*shared_experts.*", "model.layers.3.mlp.shared_experts.up_proj", False),
-        ("language_model.model.layers.0.self_attn", "model.layers.0.self_attn.k_proj", False),
-    ],
-)
-def test_exclusions_go_by_whole_names(pattern, module, covered):
-    assert is_quantized({"quant_method": "fp8", "ignore": [pattern]}, module, is_expert=False) is covered
 
 
 def test_cells_that_cannot_fit_are_listed_and_the_deciding_corner_is_named(cli):

@@ -1,6 +1,7 @@
-"""How long a target's cells should take, before it has run."""
+"""How long a target should take to load, to record its CUDA graphs and to measure, before it has run."""
 
 import json
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -13,9 +14,21 @@ from helmeff_ray.analysis.estimates.stacks import CalibratedStack, Stored, calib
 from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.analysis.models.cost_model import NoAnswer
 from helmeff_ray.errors import InputError
+from helmeff_ray.store.manifest import read_manifest
+from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.gpus import Gpu, is_of_type
-from helmeff_ray.sweep.memory import known_footprint
+from helmeff_ray.sweep.memory import model_size
 from helmeff_ray.sweep.target import Target
+
+# On an H200, with random weights, Megatron loaded GPT-J in 14 s. vLLM took 90 to 103 s for the 32 layers of
+# Llama 3.1 8B, most of it to compile and to record its own graphs. How that grows with depth is a judgement.
+_START_S, _SERVER_START_S, _COMPILE_LAYER_S = 14, 45, 1.6
+# Judgements: starting the ranks of a parallel layout, and reading a checkpoint from a shared disk.
+_RANKS_START_S, _DISK_BYTES_PER_S = 15, 1e9
+# On an H200, recording a step of GPT-J's 28 layers took 57 ms. It is the host's time, so it follows depth.
+_RECORD_LAYER_S = 2e-3
+# A judgement of a typical few-shot question. The real lengths show only in a scenario's data.
+_SCORED_PROMPT_TOKENS, _SCORED_OUTPUT_TOKENS = 1000, 16
 
 
 class Basis(StrEnum):
@@ -23,13 +36,24 @@ class Basis(StrEnum):
     CALIBRATION = "calibrated estimate"
     STAGES = "length of its stages"
     DATASHEET = "datasheet roofline"
+    SCORING = "assumed lengths of HELM's requests"
 
 
 @dataclass(frozen=True)
 class Duration:
-    # Of one trial in every cell.
-    seconds: float
+    measuring_s: float
     basis: Basis
+    loading_s: float = 0.0
+    recording_s: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.loading_s + self.recording_s + self.measuring_s
+
+
+def recording_s(target: Target, steps: int) -> float:
+    """Pipeline stages record at the same time."""
+    return steps * max(target.parallelism.stage_layers, default=0) * _RECORD_LAYER_S
 
 
 class DurationEstimator:
@@ -41,7 +65,29 @@ class DurationEstimator:
         # By target, why the runs could not time it.
         self.notes: dict[str, str] = {}
 
-    def duration(self, target: Target, gpu: Gpu | None) -> Duration | None:
+    def loading_s(self, target: Target) -> float:
+        if not target.runs_engine:
+            return 0.0
+        for earlier in self._on_its_gpu(target):
+            if _is_same(earlier, target) and earlier.set_up.asked.get("weights") == target.weights:
+                loads = read_manifest(earlier.run_dir).targets[earlier.model.target].loads
+                if measured := [load.load_s for load in loads if load.load_s]:
+                    return statistics.median(measured)
+        seconds: float = _START_S
+        if target.served or target.engine_spec.starts_own_ranks:
+            compiles = target.replays_on_a_gpu is not False
+            seconds = _SERVER_START_S + compiles * _COMPILE_LAYER_S * max(target.parallelism.stage_layers, default=0)
+        if target.weights == "pretrained" and (size := model_size(target)):
+            seconds += size.weight_bytes / _DISK_BYTES_PER_S
+        return seconds + _RANKS_START_S * (target.ranks > 1)
+
+    def scoring(self, target: Target, gpu: Gpu | None, requests: int, concurrency: int) -> Duration | None:
+        batch = Cell(_SCORED_PROMPT_TOKENS, _SCORED_OUTPUT_TOKENS, batch_size=concurrency)
+        one_round = self.one_round(replace(target, cells=(batch,)), gpu)
+        return Duration(one_round.measuring_s * requests / concurrency, Basis.SCORING) if one_round else None
+
+    def one_round(self, target: Target, gpu: Gpu | None) -> Duration | None:
+        """Of one trial in every cell."""
         if not (target.runs_engine and target.cells):
             return None
         for earlier in self._on_its_gpu(target):
@@ -58,9 +104,8 @@ class DurationEstimator:
         else:
             return None
         sizes = Deployment(target.architecture, target.tp, dtype, target.anatomy).sizes
-        if stored := known_footprint(replace(target, dtype=dtype)):
-            plain_bytes = stored.anatomy.parameters * sizes.value_bytes
-            sizes = sizes._replace(weight_share=stored.all_weight_bytes / plain_bytes)
+        if target.anatomy and (stored := model_size(replace(target, dtype=dtype))):
+            sizes = sizes._replace(weight_share=stored.weight_bytes / (target.anatomy.parameters * sizes.value_bytes))
         prompt, output, sequences = (
             _of_cells(target, name) for name in ("prompt_tokens", "output_tokens", "sequences")
         )
@@ -93,12 +138,17 @@ def _of_cells(target: Target, name: str) -> Floats:
     return np.array([getattr(cell, name) for cell in target.cells], float)
 
 
-def _from_earlier(earlier: Stored, target: Target) -> float | None:
+def _is_same(earlier: Stored, target: Target) -> bool:
     model, set_up = earlier.model, earlier.set_up
     # Without an architecture, only the name says that it is the same model.
     is_known_model = model.architecture is not None or model.target == target.name
-    if not (is_known_model and set_up.takes_as_long_as(set_up.planned_here(target))):
+    return is_known_model and set_up.takes_as_long_as(set_up.planned_here(target))
+
+
+def _from_earlier(earlier: Stored, target: Target) -> float | None:
+    if not _is_same(earlier, target):
         return None
+    model = earlier.model
     seconds = 0.0
     for cell in target.cells:
         prompt, output = np.array([cell.prompt_tokens]), np.array([cell.output_tokens])

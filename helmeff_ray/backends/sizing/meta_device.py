@@ -3,17 +3,16 @@
 import contextlib
 import copy
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 import transformers
 
+from helmeff_ray.backends.sizing.weights import LayerCache, Weights, counted
 from helmeff_ray.errors import describe
-from helmeff_ray.sweep.anatomy import Anatomy, CacheTensors, Unsizable
+from helmeff_ray.sweep.anatomy import Anatomy, CacheTensors, Matrices, Unsizable
 from helmeff_ray.sweep.architecture import context_limit, read_architecture
-from helmeff_ray.sweep.quantization import is_quantized, quantization_of
 
 # A prime, so that no other dimension of a cache is taken for its length.
 _TOKENS = 13
@@ -21,57 +20,71 @@ _TOKENS = 13
 _MOST_LAYERS = 1024
 # A config can name code to fetch in these.
 _IMPLEMENTATION_FIELDS = ("attn_implementation", "_attn_implementation", "experts_implementation", "auto_map")
-
-
-class _Matrix(NamedTuple):
-    module: str
-    parameters: int
-    # How many experts it holds; 0 if every token passes through it.
-    experts: int
+_TEXT_CONFIG_FIELDS = ("text_config", "llm_config", "language_config")
+_STATE_HEAD_FIELDS = (
+    "linear_num_key_heads", "linear_num_value_heads", "linear_num_heads", "mamba_num_heads", "mamba_n_heads",
+    "n_mamba_heads", "num_heads", "n_groups", "mamba_n_groups", "mamba_ngroups",
+)  # fmt: skip
 
 
 def dissect(fields: Mapping[str, Any]) -> Anatomy:
     """Only transformers' own classes run. Raises Unsizable."""
-    _require_own_class(fields)
+    known = _for_own_class(fields)
+    if known is None:
+        raise Unsizable(f"transformers has no class for this {fields['model_type']}, and a model's own code is not run")
     with _quietly(), torch.device("meta"):
         try:
-            config = transformers.AutoConfig.for_model(**_harmless(fields))
+            config = transformers.AutoConfig.for_model(**_harmless(known))
             if not config.is_encoder_decoder:
                 config = config.get_text_config(decoder=True)
             layers = int(config.num_hidden_layers)
             if not 1 <= layers <= _MOST_LAYERS:
                 raise Unsizable(f"it has {layers:,} layers, and the limit is {_MOST_LAYERS:,}")
-            model, head_parameters = _build(config)
+            model = _build(config)
         except Unsizable:
             raise
         except Exception as error:
             raise Unsizable(f"transformers cannot build it ({describe(error, 200)})") from error
-        cache, state_bytes = _cache_of(model)
-    matrices = list(_matrices(model))
-    experts = max((matrix.experts for matrix in matrices), default=0) or 1
-    own = quantization_of(fields)
+        caches = _caches_of(model)
+    weights, settings = Weights(model, layers, fields), config.to_dict()
+    kinds = weights.layer_kinds(caches or [])
+
+    def in_matrices(wanted: Callable[[Matrices], object]) -> int:
+        return sum(len(kind.indices) * one.parameters for kind in kinds for one in kind.matrices if wanted(one))
+
+    state_bytes = sum(layer.state_bytes for layer in caches or ())
+    state_heads = {settings.get(name) for name in _STATE_HEAD_FIELDS} - {None, 1} if state_bytes else set()
     return Anatomy(
         layers=layers,
-        parameters=model.num_parameters() + head_parameters,
-        matrix_parameters=sum(matrix.parameters for matrix in matrices),
-        expert_parameters=sum(matrix.parameters for matrix in matrices if matrix.experts),
-        experts=experts,
-        active_experts=_experts_per_token(model) if experts > 1 else 1,
-        quantized_parameters=sum(
-            matrix.parameters for matrix in matrices if own and is_quantized(own, matrix.module, matrix.experts > 0)
-        ),
-        cache=cache,
+        parameters=weights.parameters,
+        matrix_parameters=in_matrices(lambda matrices: True),
+        expert_parameters=in_matrices(lambda matrices: matrices.part == "experts"),
+        experts=weights.experts,
+        active_experts=_experts_per_token(model) if weights.experts > 1 else 1,
+        quantized_parameters=in_matrices(lambda matrices: matrices.format or weights.unknown_formats),
+        cache=None if caches is None else counted(tensors for layer in caches for tensors in layer.tensors),
         state_bytes=state_bytes,
-        shape=read_architecture(config.to_dict()),
-        context_tokens=context_limit(config.to_dict()),
+        shape=read_architecture(settings),
+        context_tokens=context_limit(settings),
+        layer_kinds=kinds,
+        embedding_parameters=weights.embedding_parameters,
+        head=weights.head,
+        tied_head=weights.tied_head,
+        state_heads=tuple(sorted(state_heads)),
+        unknown_formats=weights.unknown_formats,
     )
 
 
-def _require_own_class(fields: Mapping[str, Any]) -> None:
-    classes = fields.get("architectures") or ()
-    brings_code = fields.get("auto_map") and not all(hasattr(transformers, str(name)) for name in classes)
-    if fields["model_type"] not in transformers.CONFIG_MAPPING or brings_code:
-        raise Unsizable(f"transformers has no class for this {fields['model_type']}, and a model's own code is not run")
+def _for_own_class(fields: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The config under a model_type that transformers knows. Like an engine, it goes by `architectures` too."""
+    classes = [getattr(transformers, str(name), None) for name in fields.get("architectures") or ()]
+    if fields.get("model_type") in transformers.CONFIG_MAPPING and (all(classes) or not fields.get("auto_map")):
+        return fields
+    if config_class := getattr(next(iter(classes), None), "config_class", None):
+        return {**fields, "model_type": config_class.model_type}
+    # A multimodal wrapper with code of its own may hold a text model that is known.
+    text = next((fields[name] for name in _TEXT_CONFIG_FIELDS if isinstance(fields.get(name), dict)), None)
+    return _for_own_class(text) if text else None
 
 
 def _harmless(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,32 +104,14 @@ def _quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _build(config: Any) -> tuple[Any, int]:
-    """The model, and the parameters of an output layer that it lacks."""
+def _build(config: Any) -> Any:
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager", "trust_remote_code": False}
     if config.is_encoder_decoder:
-        return transformers.AutoModelForSeq2SeqLM.from_config(config, **options).eval(), 0
+        return transformers.AutoModelForSeq2SeqLM.from_config(config, **options).eval()
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM.from_config(config, **options).eval(), 0
+        return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
     # The text part of some multimodal families has no class with an output layer.
-    head = 0 if getattr(config, "tie_word_embeddings", False) else config.vocab_size * config.hidden_size
-    return transformers.AutoModel.from_config(config, **options).eval(), head
-
-
-def _matrices(model: Any) -> Iterator[_Matrix]:
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Embedding | torch.nn.Conv1d) or module is model.get_output_embeddings():
-            continue
-        parts = name.split(".")
-        for weight in module.parameters(recurse=False):
-            if "experts" not in parts:
-                if weight.ndim > 1:
-                    yield _Matrix(name, weight.numel(), experts=0)
-            elif weight.ndim == 3:  # One tensor for all experts.
-                yield _Matrix(name, weight.numel(), experts=len(weight))
-            elif weight.ndim == 2 and parts[-1] != "experts":
-                siblings = model.get_submodule(".".join(parts[: parts.index("experts") + 1])).children()
-                yield _Matrix(name, weight.numel(), experts=len(list(siblings)))
+    return transformers.AutoModel.from_config(config, **options).eval()
 
 
 def _experts_per_token(model: Any) -> int:
@@ -128,8 +123,8 @@ def _experts_per_token(model: Any) -> int:
     return found
 
 
-def _cache_of(model: Any) -> tuple[tuple[CacheTensors, ...] | None, int]:
-    """What it keeps for each token, and the bytes that it keeps for a sequence."""
+def _caches_of(model: Any) -> list[LayerCache] | None:
+    """What each layer keeps. None where a pass on the meta device does not show it."""
     tokens = torch.zeros(1, _TOKENS, dtype=torch.long)
     inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})
     try:
@@ -137,20 +132,22 @@ def _cache_of(model: Any) -> tuple[tuple[CacheTensors, ...] | None, int]:
             outputs = model(**inputs, use_cache=True)
         cache = next(value for value in outputs.values() if isinstance(value, transformers.Cache))
     except Exception:  # Some families read a value on the way, and a meta tensor has none.
-        return None, 0
-    kinds, state_bytes = Counter[tuple[int, int, int | None]](), 0
+        return None
+    caches = []
     for layer in getattr(cache, "self_attention_cache", cache).layers:
+        growing, state_bytes = [], 0
         for name, tensor in _tensors_in(vars(layer)):
             if name in ("keys", "values"):
                 _, heads, _, width = tensor.shape
-                kinds[heads, width, getattr(layer, "sliding_window", None)] += 1
+                growing.append(CacheTensors(1, heads, width, getattr(layer, "sliding_window", None)))
             elif tensor.numel() == 0:  # It begins to grow only later, as a compressed cache does.
-                return None, 0
+                return None
             elif _TOKENS in tensor.shape:
-                kinds[1, tensor.numel() // _TOKENS, None] += 1
+                growing.append(CacheTensors(1, 1, tensor.numel() // _TOKENS))
             else:
                 state_bytes += tensor.numel() * tensor.element_size()
-    return tuple(CacheTensors(count, *kind) for kind, count in kinds.items()), state_bytes
+        caches.append(LayerCache(growing, state_bytes))
+    return caches
 
 
 def _tensors_in(held: Mapping[Any, Any]) -> Iterator[tuple[Any, torch.Tensor]]:

@@ -158,6 +158,7 @@ def plan(table: pa.Table) -> View:
             noun: f"{row['trials']:,}",
             "est. time": units.duration(row["estimated_s"]),
             "est. GPU-hours": units.figure(row["estimated_gpu_hours"]),
+            "est. cost": units.dollars(row["estimated_usd"]),
             "most it can cost": units.dollars(row["most_usd"]),
             "training MWh": f"{row['training_energy_mwh']:,.1f}" if row["training_energy_mwh"] else "",
             "t CO2": f"{row['training_co2_tonnes']:,.1f}" if row["training_co2_tonnes"] else "",
@@ -176,8 +177,10 @@ def plan(table: pa.Table) -> View:
         lines.append("Replayed targets run as CUDA graphs. One that cannot be recorded runs eagerly, with a warning.")
     if bases := sorted({row["estimated_from"] for row in rows if row["estimated_from"]}):
         hours = units.figure(sum(row["estimated_gpu_hours"] or 0 for row in rows))
+        costs = [row["estimated_usd"] for row in rows if row["estimated_gpu_hours"]]
+        cost = f" and {units.dollars(sum(costs))}" if costs and None not in costs else ""
         lines += [
-            f"About {hours} GPU-hours without loading: an estimate, by {', '.join(bases)}.",
+            f"About {hours} GPU-hours{cost}, with loading and recording graphs: an estimate, by {', '.join(bases)}.",
             f"For `submit`, with room to spare: {metadata(table, 'slurm_time')}",
         ]
     if usd := metadata(table, "most_usd"):

@@ -2,22 +2,32 @@
 
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from helmeff_ray.assets.texts import load_text
-from helmeff_ray.cluster.allocation import shape_on
+from helmeff_ray.cluster.allocation import nodes_for, shape_of
 from helmeff_ray.cluster.slurm import pyxis
 from helmeff_ray.cluster.slurm.cards import Card, family, possible_cards
 from helmeff_ray.cluster.slurm.request import Request, request_of
 from helmeff_ray.config.schema import Cluster, Config
+from helmeff_ray.config.slurm import Slurm
 from helmeff_ray.errors import InputError
 from helmeff_ray.registry import require_installed
 from helmeff_ray.sweep.gpus import datasheet
-from helmeff_ray.sweep.layout import GIB, choose_layout, weights_problem
+from helmeff_ray.sweep.layout import GIB, choose_layout, remedy, weights_problem
+from helmeff_ray.sweep.served import backends_of_this_python
 from helmeff_ray.sweep.target import Target
 
 log = logging.getLogger(__name__)
 
 _MOST_NAMED = 4
+
+
+class _Sized(NamedTuple):
+    """A target, and the memory of the cards that the job would give it."""
+
+    target: Target
+    gpu_bytes: float | None
 
 
 def check_job(config: Config, targets: Sequence[Target]) -> None:
@@ -27,7 +37,7 @@ def check_job(config: Config, targets: Sequence[Target]) -> None:
     if cluster.address:
         raise InputError("submit starts a Ray cluster of its own; leave cluster.address out.")
     if not (slurm.container or slurm.python or pyxis.is_used(slurm)):  # Otherwise the job's environment is another.
-        for backend in dict.fromkeys(target.backend for target in targets):
+        for backend in backends_of_this_python(targets):
             require_installed(backend)
     if config.prompts.path:
         load_text(config.prompts)
@@ -36,26 +46,28 @@ def check_job(config: Config, targets: Sequence[Target]) -> None:
     request = request_of(slurm)
     if cluster.device == "cpu" or (not any(request.gpus) and cluster.device == "auto" and not cluster.accelerators):
         return
-    for wanted in cluster.accelerators or [None]:
-        own = [target for target in targets if target.accelerator == wanted]
-        _check_on_cards(own, request, cluster, [wanted] if wanted else [])
+    cards = {
+        kind: _cards(request, [kind] if kind else [], cluster.accelerators) for kind in cluster.accelerators or [None]
+    }
+    gpu_bytes = {kind: _gpu_bytes(request, cluster, kind, own) for kind, own in cards.items()}
+    sized = [_Sized(target, gpu_bytes[target.accelerator]) for target in targets if target.runs_engine]
+    if misfits := _misfits(sized, request):
+        size = sum(request.gpus) if request.counted_by == "--gpus" else f"{len(request.gpus)} × {request.gpus[0]}"
+        raise InputError(f"The job has {size} GPUs, but {misfits}. {_advice(sized, slurm)}")
+    for kind, own in cards.items() if not cluster.gpu_memory_gib else ():
+        _warn_of_smaller_cards([one.target for one in sized if one.target.accelerator == kind], request, own)
 
 
-def _check_on_cards(targets: Sequence[Target], request: Request, cluster: Cluster, wanted: Sequence[str]) -> None:
-    cards = _cards(request, wanted, also_wanted=cluster.accelerators)
-    if cluster.gpu_memory_gib:
-        _require_fit(targets, request, cluster.gpu_memory_gib)
-    elif cards:
-        _require_fit(targets, request, min(card.gpu.memory_gib for card in cards))
-        _warn_of_smaller_cards(targets, request, cards)
-    else:
-        if unknown := request.gpu_types or wanted:
-            log.warning(
-                "The GPU type %s is unknown, so the targets are not checked against its memory. "
-                "cluster.gpu_memory_gib gives it.",
-                ", ".join(unknown),
-            )
-        _require_fit(targets, request, None)
+def _gpu_bytes(request: Request, cluster: Cluster, wanted: str | None, cards: Sequence[Card]) -> float | None:
+    if cluster.gpu_memory_gib or cards:
+        return GIB * (cluster.gpu_memory_gib or min(card.gpu.memory_gib for card in cards))
+    if unknown := ", ".join(request.gpu_types) or wanted:
+        log.warning(
+            "The GPU type %s is unknown, so the targets are not checked against its memory. "
+            "cluster.gpu_memory_gib gives it.",
+            unknown,
+        )
+    return None
 
 
 def _cards(request: Request, wanted: Sequence[str], also_wanted: Sequence[str]) -> list[Card]:
@@ -78,33 +90,67 @@ def _cards(request: Request, wanted: Sequence[str], also_wanted: Sequence[str]) 
     return [card for card in cards if card not in others]
 
 
-def _misfits(targets: Sequence[Target], request: Request, memory_gib: float | None) -> str:
-    gpu_bytes = memory_gib * GIB if memory_gib else None
+def _misfits(sized: Sequence[_Sized], request: Request) -> str:
     misfits = []
-    for target in targets:
-        target = choose_layout(target, gpu_bytes, max(1, *request.gpus))
-        if target.ranks and shape_on(request.gpus, target.tp, target.pp) is None:
-            misfits.append(f"{target.name} needs {target.ranks} GPUs")
-        elif problem := target.error or weights_problem(target, gpu_bytes):
+    for asked, gpu_bytes in sized:
+        target = choose_layout(asked, gpu_bytes, max(1, *request.gpus))
+        if problem := target.error or weights_problem(target, gpu_bytes):
             misfits.append(f"{target.name}: {problem}")
+        elif shape_of(target, request.gpus) is None:
+            misfits.append(f"{target.name} needs {target.ranks} GPUs")
     more = len(misfits) - _MOST_NAMED
     return ", ".join(misfits[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _require_fit(targets: Sequence[Target], request: Request, memory_gib: float | None) -> None:
-    if misfits := _misfits(targets, request, memory_gib):
-        size = sum(request.gpus) if request.counted_by == "--gpus" else f"{len(request.gpus)} × {request.gpus[0]}"
-        knobs = dict.fromkeys([request.sized_by or "slurm.nodes", request.counted_by or "slurm.gpus_per_node"])
-        where = " in slurm.directives" if request.sized_by or request.counted_by else ""
-        raise InputError(
-            f"The job has {size} GPUs, but {misfits}. "
-            f"Raise {' or '.join(sorted(knobs, reverse=True))}{where}, or leave a model out with '~model.NAME'."
-        )
+def _advice(sized: Sequence[_Sized], slurm: Slurm) -> str:
+    """One set of changes under which every target fits. More nodes do nothing for a layout that lacks memory."""
+    request = request_of(slurm)
+    if not any(request.gpus):
+        return "Ask for GPUs with slurm.gpus_per_node, or run on CPUs with cluster.device=cpu."
+    # Slurm spreads a total of GPUs over whole nodes, so the largest target sees a whole node.
+    per_node = max(*request.gpus, slurm.gpus_per_node if request.sized_by == "--gpus" else 0)
+    overrides, layouts = list[str](), []
+    for asked, gpu_bytes in sized:
+        target = choose_layout(asked, gpu_bytes, per_node)
+        if not (target.error or weights_problem(target, gpu_bytes)):
+            layouts.append(target)
+        elif found := remedy(asked, gpu_bytes, per_node):
+            overrides += found.overrides
+            layouts.append(found.target)
+        else:
+            overrides.append(f"'~model.{target.model}'")
+    if not layouts:
+        return "No layout fits these nodes. Ask for larger ones with slurm.gpu_type or slurm.gpus_per_node."
+    steps = []
+    if not all(shape_of(target, request.gpus) for target in layouts):
+        nodes = max(nodes_for(target, per_node) for target in layouts)
+        if request.sized_by is None:
+            overrides.insert(0, f"slurm.nodes={nodes}")
+        else:
+            steps.append(_larger_directive(request, nodes, per_node, max(target.ranks for target in layouts)))
+    if overrides:
+        steps.append(f"Add {' '.join(_merged(overrides))} to make every target fit.")
+    return " ".join([*steps, "Or leave a model out with '~model.NAME'."])
+
+
+def _larger_directive(request: Request, nodes: int, per_node: int, ranks: int) -> str:
+    if request.sized_by == "--ntasks":
+        return f"Take --ntasks out of slurm.directives, and add slurm.nodes={nodes} in its place."
+    # On several nodes, a total is divided evenly, so each node must be asked for whole.
+    gpus = ranks if len(request.gpus) == nodes == 1 else max(nodes, len(request.gpus)) * per_node
+    return f"Raise {request.sized_by} in slurm.directives to {gpus if request.sized_by == '--gpus' else nodes}."
+
+
+def _merged(overrides: Sequence[str]) -> list[str]:
+    """Each once. Several targets may ask for a cap on the grid, and the lowest serves them all."""
+    caps = [word for word in overrides if word.startswith("grid.")]
+    lowest = sorted(caps, key=lambda word: int(word.partition("=")[2]))[:1]
+    return [*dict.fromkeys(word for word in overrides if word not in caps), *lowest]
 
 
 def _warn_of_smaller_cards(targets: Sequence[Target], request: Request, cards: Sequence[Card]) -> None:
     for gpu, smaller in cards:
-        if smaller and (misfits := _misfits(targets, request, smaller.memory_gib)):
+        if smaller and (misfits := _misfits([_Sized(one, smaller.memory_gib * GIB) for one in targets], request)):
             log.warning(
                 "The %s comes with %.0f or %.0f GiB, and the job does not say which. On the smaller, %s. "
                 "Name the size in slurm.gpu_type or slurm.constraint, or set cluster.gpu_memory_gib.",
