@@ -26,6 +26,8 @@ DOUBTS = {
     "deviations_in_bound": surface.DEVIATIONS_IN_BOUND,
     "batch": batches.BATCH_DOUBT,
     "completion": cost_model.COMPLETION_DOUBT,
+    "cell_width": surface.CELL_WIDTH,
+    "bins_per_length": surface.BINS_PER_LENGTH,
 }
 _KINDS = {
     "idealized": "idealized runtimes are of the model alone on dedicated hardware",

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import aiohttp
 
 from helmeff_ray.errors import describe
-from helmeff_ray.network import proxy_for as proxy_for
 from helmeff_ray.sweep.measurement import Status
 
 # Servers close idle connections, vLLM after 5 s. A request sent just then would fail through no fault of theirs.

@@ -100,7 +100,10 @@ function onSurface(surface, prompt, output) {
     throw new NoAnswer("its cells cannot tell prefill from decode, so it answers only for shapes in line with those measured");
   }
   if (extrapolated) variance += prefillDoubt(knots, prompt, prefill) + decodeDoubt(outline, prompt, output, decode);
-  return { runtime, margin: surface.coverage_factor * Math.sqrt(variance), extrapolated };
+  const bin = (length) => Math.round(Math.log(Math.max(length, 1)) / data.doubt.cell_width);
+  const cell = surface.headroom_s.find(([key]) => key === bin(prompt) * data.doubt.bins_per_length + bin(output));
+  const headroom = cell && !extrapolated ? cell[1] : Infinity;
+  return { runtime, margin: surface.coverage_factor * Math.sqrt(variance), extrapolated, headroom };
 }
 
 function orElse(attempt, otherwise) {
@@ -199,13 +202,13 @@ function asHelm(helm, { prompt, output, batch_size, completions }) {
 
 // A request has `prompt`, `output`, `batch_size` and `completions`. Throws NoAnswer, with the reason.
 function answerOf(target, request) {
-  const { runtime, margin, extrapolated } = target.helm ? asHelm(target.helm, request) : onSurfaces(target, request);
-  const high = margin === null ? null : runtime + margin;
+  const { runtime, margin, extrapolated, headroom = Infinity } = target.helm ? asHelm(target.helm, request) : onSurfaces(target, request);
+  const high = margin === null ? null : runtime + Math.min(margin, headroom);
   const { rates } = target;
   const share = (rate) => (rate === null ? null : rate * (runtime / request.batch_size));
   const tier = rates.tiers.findLast(({ above }) => request.prompt > above);
   const cost = tier ? request.prompt * tier.input + request.output * request.completions * tier.output : share(rates.usd_per_s);
-  return { target, runtime, low: high && runtime ** 2 / high, high, extrapolated, cost, energy: share(rates.watts) };
+  return { target, runtime, low: high && runtime ** 2 / (runtime + margin), high, extrapolated, cost, energy: share(rates.watts) };
 }
 
 const answerOrNull = (target, request) => orElse(() => answerOf(target, request), () => null);
