@@ -27,6 +27,8 @@ def as_begun(targets: list[Target], manifest: Manifest, measured: Collection[str
             record = manifest.targets[target.name]
             if target.endpoint and (record.least_output_tokens or 0) > target.endpoint.min_output_tokens:
                 return with_least_output(target, record.least_output_tokens or 0)
+            if target.auto_layout:  # It goes on in the layout that was chosen then.
+                target = replace(target, tp=record.settings["tp"], pp=record.settings["pp"], auto_layout=False)
             return replace(target, begun_with=record.engine_settings, graph_failure=record.graph_failure)
         return target if manifest.graphs_by_default else replace(target, begun_with={"cuda_graphs": False})
 
