@@ -1,5 +1,6 @@
 """A table's requests as traffic to be replayed or simulated, with their arrival times if it has them."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -126,7 +127,8 @@ def _tick(
     if has_counts:
         # An idle period is no request, but it is a tick of the clock.
         is_timed = table.values[time_column(table) or ""].is_valid().to_numpy()
-        seconds = read_times(table, is_timed, chosen).seconds
+        with contextlib.suppress(InputError):  # A footer is an idle row too.
+            seconds = read_times(table, is_timed, chosen).seconds
     tick_s = trace_tick(seconds, has_counts)
     if requests.are_totals and not tick_s:
         raise InputError(f"{table.path} does not show how long its periods are. Add a column end_time, or give a rate.")

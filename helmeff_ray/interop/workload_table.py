@@ -79,6 +79,7 @@ class Requests:
 
 def read_requests(origin: Path | InMemory, chosen: Mapping[str, str], more_columns: Sequence[Column] = ()) -> Requests:
     table, are_totals = _read_table(origin, chosen, more_columns)
+    pa.default_memory_pool().release_unused()
     notes: list[str] = []
     kept = _reached_a_model(table, notes)
     if heading := table.headings.get("completions"):

@@ -49,11 +49,11 @@ class Goal(NamedTuple):
         """A request that failed lies above every limit. None where no request has a second token."""
 
         def at_percentile(times: np.ndarray) -> float | None:
-            times = np.where(requests.ok, times, np.inf)
             times = times[~np.isnan(times)]
             return float(np.percentile(times, self.percentile, method="inverted_cdf")) if len(times) else None
 
-        return Limits(at_percentile(requests.first_token_s), at_percentile(requests.token_s))
+        latencies = requests.latencies()
+        return Limits(at_percentile(latencies["first_token"]), at_percentile(latencies["token"]))
 
     def missed(self, requests: Requests) -> list[str]:
         """The names of the limits."""

@@ -8,11 +8,8 @@ import numpy as np
 from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.serving.scheduler import Scheduler, Usage
 from helmeff_ray.serving.server import Delay, Server
-from helmeff_ray.serving.stage_summary import Requests
+from helmeff_ray.serving.stage_summary import GOLDEN, Requests
 from helmeff_ray.sweep.traffic import Traffic
-
-# Its multiples are spread evenly over 0 to 1, so that the scatter has the same mix in any stretch of requests.
-_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Served:
     def as_seen(self, delay: Delay) -> Requests:
         prompts = self.traffic.prompt_tokens.astype(float)
         first_s = self.first_token_at - self.arrival_s
-        shares = (np.arange(1, len(prompts) + 1) * _GOLDEN) % 1
+        shares = (np.arange(1, len(prompts) + 1) * GOLDEN) % 1
         # Its median is 0, and it takes away no more than half of a wait.
         scatter_s = np.maximum(-delay.scatter_s * np.log(2 * shares), -first_s / 2)
         lag_s = delay.request_s + delay.prompt_token_s * prompts + scatter_s

@@ -22,6 +22,7 @@ _USUAL_STEPS_A_PROMPT, _LEAST_STEADY_SHARE = 8, 0.1
 _LENGTH_MARGIN, _BATCH_MARGIN = 1.1, 1.25
 # A flood begins with an empty cache, in which more is let in than later.
 _FILLING_SHARE = 0.2
+_THROUGHPUTS = ("requests_per_s", "output_tokens_per_s")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def simulate_stage(
     """`rate` is that of `traffic`, if it is steady. Users begin no request after `seconds`."""
     server = server_of(calibration)
     is_open_loop = concurrency is None
+    saturation = replicas * saturation_rate(server, traffic) if rate else 0
 
     def played(one: Server) -> tuple[Served, Requests, dict[str, Any]]:
         served = serve(one, traffic, concurrency, replicas, seconds)
@@ -52,7 +54,13 @@ def simulate_stage(
             reached = np.arange(len(traffic)) <= np.flatnonzero(np.r_[True, requests.ok])[-1] + (concurrency or 0)
             begun = np.flatnonzero(~np.isnan(requests.arrival_s) & reached)
             requests = taken(requests, begun[np.argsort(requests.arrival_s[begun], kind="stable")])
-        return served, requests, summarize(requests, limits, is_open_loop)
+        if not saturation or not requests.ok.any():
+            return served, requests, summarize(requests, limits, is_open_loop)
+        # Here the capacity is known, and need not be read from a trend in a stage that may be short.
+        row = summarize(requests, limits, is_open_loop, rate, keeps_up=True)
+        if (share := saturation * server.step.base_s / one.step.base_s / row["requests_per_s"]) < 1:
+            row |= {name: row[name] * share for name in _THROUGHPUTS} | {"overloaded": True}
+        return served, requests, row
 
     served, requests, row = played(server)
     faster, slower = (played(one)[2] for one in doubted(calibration))
@@ -60,12 +68,10 @@ def simulate_stage(
         for column, outermost in ((f"{name}_low_s", min), (f"{name}_high_s", max)):
             bounds = [one[column] for one in (row, faster, slower)]
             row[column] = None if None in bounds else outermost(bounds)
-    for name in ("requests_per_s", "output_tokens_per_s"):
+    for name in _THROUGHPUTS:
         rates = [one[name] or 0 for one in (row, faster, slower)]
-        row |= {f"{name}_low": min(rates), f"{name}_high": max(rates)}
-    if rate is not None and requests.ok.any():
-        # Here it is known, and need not be read from a trend.
-        row["overloaded"] = rate > replicas * saturation_rate(server, traffic)
+        is_known = row[name] is not None
+        row |= {f"{name}_low": min(rates) if is_known else None, f"{name}_high": max(rates) if is_known else None}
 
     notes = beyond_reach(calibration, traffic, served.usages)
     row["extrapolated"] = bool(notes)

@@ -61,7 +61,7 @@ def answer(
         predictor = predictor_at(model, batch_size, question.completions)
 
         def pricer(
-            prompt: Floats, output: Floats, /, cached: Floats | float = 0, cache_write: Floats | float = 0
+            prompt: Floats, output: Floats, cached: Floats | float = 0, cache_write: Floats | float = 0
         ) -> Figures:
             whole = predictor(prompt, output)
             figures = rates.figures(whole, prompt, output, batch_size, question.completions, cached, cache_write)

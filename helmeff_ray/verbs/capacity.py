@@ -58,7 +58,8 @@ def capacity(
     duration_s = duration_of(traffic)
     if duration_s is None and traffic.arrival_s is not None:
         warn_once([("workload", f"its times span under {LEAST_TRACE_S:g} s, too little for a peak; give --rate")])
-    mean_rates = list(dict.fromkeys(map(float, asked_rates))) or [duration_s and len(traffic) / duration_s]
+    mean_rates: list[float | None] = list(dict.fromkeys(map(float, asked_rates)))
+    mean_rates = mean_rates or [duration_s and len(traffic) / duration_s]
     cheapest_api = min(apis, key=lambda api: api[1], default=None)
     demands = [_Demand(goal, traffic, request, mean_rate, duration_s, cheapest_api) for mean_rate in mean_rates]
 
@@ -69,7 +70,7 @@ def capacity(
             notes.append((one.name, f"not simulated: {one.calibration.problem}"))
             if not one.record.stages:
                 continue
-        command = found and check_command(one, found, goal.limits, workload, columns or {}, constant)
+        command = check_command(one, found, goal.limits, workload, columns or {}, constant) if found else None
         rows += [demand.row(one, found, rates_of(one), command) for demand in demands]
         notes += [(one.name, note) for note in [*one.notes_on(traffic), *found.extrapolations]] if found else []
     runs = [(own, [one.model for one in everyone if one.run_dir == folder]) for folder, own in price_lists.items()]

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -27,16 +27,8 @@ _SUMMED = (*_BATCH_TIMES, *_FLAGS, *_COSTS)
 _WAITS, _PERCENTILES = ("runtime_s", "first_token_s", "token_s"), (50, 95, 99)
 
 Figures = dict[str, NDArray[Any]]
-
-
-class Pricer(Protocol):
-    """The figures of requests with these lengths. Cached and written tokens are parts of the prompt."""
-
-    def __call__(
-        self, prompt: Floats, output: Floats, /, cached: Floats | float = 0, cache_write: Floats | float = 0
-    ) -> Figures: ...
-
-
+# The figures of requests with these prompt and output lengths; and perhaps `cached` and `cache_write` tokens.
+Pricer = Callable[..., Figures]
 # The pricer for a batch size.
 PricerAt = Callable[[int], Pricer]
 

@@ -19,8 +19,8 @@ from helmeff_ray.interop.tabular.source import ROWS_PER_BATCH, CountWanted, Sour
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 30
-# Traces may hold the prompts themselves.
-_LONGEST_ROW_BYTES = 2**25
+# Traces may hold the prompts themselves, in quotes. Without any, smaller blocks take less memory.
+_LONGEST_ROW_BYTES, _LONGEST_PLAIN_ROW_BYTES = 2**25, 2**21
 _TOTALS = ("total", "totals", "subtotal", "grand total")
 # Higher up, these may be the name of a task.
 _LAST_ROW_TOTALS = (*_TOTALS, "sum", "average", "mean")
@@ -94,10 +94,11 @@ class Delimited(Source):
     def _split(self, text: bytes, on_ragged: Callable[[Any], str] | None = None) -> Iterator[pa.Table]:
         """Every column as text, with null for an empty cell."""
         names = [str(index) for index in range(len(self.headings))]
+        block_size = _LONGEST_ROW_BYTES if self._has_quotes else _LONGEST_PLAIN_ROW_BYTES
         reader = pyarrow.csv.open_csv(
             pa.BufferReader(text or b"\n"),
             # Only without threads does a ragged row know its number.
-            pyarrow.csv.ReadOptions(column_names=names, block_size=_LONGEST_ROW_BYTES, use_threads=False),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=block_size, use_threads=False),
             pyarrow.csv.ParseOptions(
                 delimiter=self._header.delimiter,
                 newlines_in_values=self._has_quotes,

@@ -40,7 +40,7 @@ class JsonRecords(Source):
         records = self._records()
         while piece := list(itertools.islice(records, _RECORDS_A_PIECE)):
             places, objects = zip(*piece, strict=True)
-            self._pieces.append((pa.array(places), dict(_columns(objects))))
+            self._pieces.append((pa.array(places, pa.int64()), dict(_columns(objects))))
         self.headings = list(dict.fromkeys(name for _, columns in self._pieces for name in columns))
 
     def batches(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
@@ -139,11 +139,11 @@ def _flat(record: Record, prefix: str = "") -> Record:
 
 
 def _columns(records: Sequence[Record]) -> Iterator[tuple[str, pa.Array]]:
-    if any(dict in map(type, record.values()) for record in records):
+    if dict in set(map(type, itertools.chain.from_iterable(map(dict.values, records)))):
         records = [_flat(record) for record in records]
     for name in dict.fromkeys(itertools.chain.from_iterable(records)):
-        values = [record.get(name) for record in records]
-        if set(map(type, values)) == {int} and max(map(abs, values)) < 2**63:  # type: ignore[arg-type]
+        values: list[Any] = list(map(dict.get, records, itertools.repeat(name)))
+        if set(map(type, values)) == {int} and max(map(abs, values)) < 2**63:
             yield name, pa.array(values, pa.int64())
         else:
             # As text, since a key may hold a number in one record and a string in the next.

@@ -152,10 +152,14 @@ def _open(path: Path, count_wanted: CountWanted) -> Source:
             f"{path} is not CSV, TSV, JSON, JSON Lines or Parquet. Save a spreadsheet as CSV, and unpack an archive; "
             "a compressed file's name must end in .gz, .bz2 or .zst."
         ) from error
-    del data
+    del data  # So that a large file is in memory twice at most.
     if not text or text.isspace():
         raise InputError(f"{path} is empty.")
-    return JsonRecords(path, text, count_wanted) if is_json(text) else Delimited(path, text.encode(), count_wanted)
+    if is_json(text):
+        return JsonRecords(path, text, count_wanted)
+    utf8 = text.encode()
+    del text
+    return Delimited(path, utf8, count_wanted)
 
 
 def _read(
