@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -37,6 +38,8 @@ class Behaviour:
     max_waiting: int = 1_000_000
     # It dies at this request, if that file is not there yet, and makes the file.
     dies_at: int = 0
+    # Likewise, but it stays alive and answers nothing more.
+    freezes_at: int = 0
     death_mark: str = ""
     # If this file is there, /props answers with it, as llama.cpp states its limits.
     props_file: str = ""
@@ -132,6 +135,10 @@ class Server:
             open(self._known.death_mark, "w").close()
             print("RuntimeError: an illegal memory access", flush=True)
             os._exit(1)
+        if self._requests == self._known.freezes_at and not os.path.exists(self._known.death_mark):
+            open(self._known.death_mark, "w").close()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(600)
         text = body["messages"][0]["content"] if "messages" in body else body["prompt"]
         one = Sequence(len(text.split()), body["max_tokens"], now)
         if one.prompt_tokens + one.output_tokens > self._known.context_tokens:
