@@ -86,8 +86,10 @@ def _gpus(target: Imported) -> int | None:
 
 def _scale(target: Imported) -> float:
     """The export of a cut-down model holds the whole model's times already, so its --scale is not applied again."""
-    settings = target.record.settings if target.record else {}
-    return 1 if (settings.get("backend"), settings.get("scale")) == ("megatron", target.scale) else target.scale
+    stored = target.record
+    if stored is None or not (stored.helm_name and stored.settings.get("architecture")):
+        return target.scale
+    return 1 if stored.settings.get("scale") == target.scale else target.scale
 
 
 def _joined(*caveats: str | None) -> str | None:
