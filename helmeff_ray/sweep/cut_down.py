@@ -37,7 +37,7 @@ class WholeModel:
     def caveat_on(self, logged: Architecture, scale: float) -> str:
         ran = f"it ran {logged.layers} of the model's {self.shape.layers} layers"
         if self.is_reached_by(scale, logged):
-            return ran
+            return f"{ran}, and these times are scaled to the whole model"
         return f"{ran}, and with --scale {scale:g} these are not the whole model's times"
 
 
