@@ -1,5 +1,6 @@
 """The formats that `import` reads. A new one is a module with an `Importer`, and a line in `IMPORTERS`."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from helmeff_ray.interop.tools import (
     sglang,
     vllm_bench,
 )
-from helmeff_ray.interop.tools.results import first_record
+from helmeff_ray.interop.tools.results import first_record, unzipped_name
 
 # The first that recognizes a path reads it.
 IMPORTERS = [
@@ -53,6 +54,7 @@ _MAIN_FILES = (
 )
 
 _HEAD_BYTES = 8192
+_HIDDEN_OR_BACKUP = re.compile(r"^[.#]|(~|\.bak|\.orig)$")
 # They lie beside HELM's runtime files and beside an exported table, and hold no trials.
 _NOT_MEASUREMENTS = ("training_efficiency.json", MODELS_FILE)
 
@@ -64,18 +66,23 @@ def sources_of(paths: Sequence[Path]) -> dict[Path, Importer]:
     kept = {
         source: importer
         for source, importer in sources.items()
-        if not any(source.parent == folder and source.match(pattern) for folder, pattern in patterns)
+        if not any(
+            source.parent == folder and Path(unzipped_name(source)).match(pattern) for folder, pattern in patterns
+        )
     }
     return kept or sources
 
 
 def _sources_in(path: Path) -> Iterator[tuple[Path, Importer]]:
     """The path itself, or the files of a folder that no importer takes whole; each with its importer."""
-    path = next(filter(None, (main_file(path, _head(path)) for main_file in _MAIN_FILES)), path)
-    if importer := _importer_for(path):
-        yield path, importer
-        return
-    for file in _files_in(path):
+    main = next(filter(None, (main_file(path, _head(path)) for main_file in _MAIN_FILES)), path)
+    if importer := _importer_for(main):
+        yield main, importer
+        # Other tests may have been saved into AIPerf's folder of artifacts.
+        files = list(filter(_is_result, _entries(path))) if path.is_dir() and aiperf.records_of(path, b"") else []
+    else:
+        files = _files_in(main)
+    for file in files:
         yield from _sources_in(file)
 
 
@@ -98,13 +105,27 @@ def _head(path: Path) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def _entries(folder: Path) -> list[Path]:
+    """Without hidden files and editors' backups."""
+    return [path for path in sorted(folder.iterdir()) if not _HIDDEN_OR_BACKUP.search(path.name)]
+
+
+def _is_result(path: Path) -> bool:
+    """Whether a benchmarking tool wrote it, whatever it is named now."""
+    is_json = path.is_file() and (path.suffix == ".gz" or re.match(rb"\W*\{", _head(path)))
+    record = first_record(path) if is_json else {}
+    return any(importer.matches and importer.matches(record) for importer in IMPORTERS)
+
+
 def _files_in(folder: Path) -> list[Path]:
+    """Or else its folders that hold a tool's results, since some tools make one for each test."""
     suffixes = {suffix for importer in IMPORTERS for suffix in importer.suffixes}
     files = [
         file
-        for file in sorted(folder.iterdir())
-        if file.suffix.lower() in suffixes and not file.name.startswith(".") and file.name not in _NOT_MEASUREMENTS
+        for file in _entries(folder)
+        if (file.suffix.lower() in suffixes or _is_result(file)) and file.name not in _NOT_MEASUREMENTS
     ]
+    files = files or [path for path in _entries(folder) if path.is_dir() and any(map(_is_result, _entries(path)))]
     if not files:
         raise InputError(f"{folder} holds no log, table or HELM run.")
     return files

@@ -65,12 +65,20 @@ def _length_columns(lengths: Column, *bare: str) -> Iterator[Column]:
 
 
 WAIT_COLUMNS = tuple(_wait_column(wait, statistic) for wait in _WAIT_NAMES for statistic in _STATISTIC_NAMES)
-_THROUGHPUT = Column("requests_per_s", float, ("request_throughput", "requests_per_second", "req_per_s", "rps", "qps"))
+_THROUGHPUT = Column(
+    "requests_per_s",
+    float,
+    ("request_throughput", "requests_per_second", "req_per_s", "rps", "qps", "request_throughput_req_s"),
+)
 _FIGURES = (
     *_length_columns(PROMPT_TOKENS, "prompt", "input"),
     *_length_columns(OUTPUT_TOKENS, "output"),
     _THROUGHPUT,
-    Column("output_tokens_per_s", float, ("output_throughput", "output_tokens_per_second")),
+    Column(
+        "output_tokens_per_s",
+        float,
+        ("output_throughput", "output_tokens_per_second", "output_token_throughput", "output_token_throughput_tok_s"),
+    ),
     Column("requests", int, ("num_requests", "request_count", "num_prompts", "n", "count")),
     Column("failed", int, ("failures", "errors", "num_errors", "failed_requests")),
     Column("interrupted", int),
@@ -84,7 +92,7 @@ COLUMNS = (
     *_FIGURES,
     _RATE,
     CONCURRENCY,
-    Column("seconds", float, ("duration_s", "duration")),
+    Column("seconds", float, ("duration_s", "duration", "benchmark_duration_s")),
     Column("shared_prefix", float, most=1),
     *(Column(name, float) for name in ("asked_prompt_tokens", "asked_output_tokens")),
     Column("client_limited", bool),

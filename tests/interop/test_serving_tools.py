@@ -303,3 +303,52 @@ def test_a_heading_in_milliseconds_is_converted_once(tmp_path, run, scale):
     table = write_rows(tmp_path / "t.csv", [{"prompt_tokens": 8, "output_tokens": 4, "Latency (ms)": 250}])
     helmeff_ray.import_(table, out=run, columns={"runtime_s": "Latency (ms)"}, scale=scale)
     assert [row["runtime_s"] for row in rows(run)] == [0.25]
+
+
+def aiperf_records(rate):
+    lengths = {"input_sequence_length": {"value": PROMPT}, "output_sequence_length": {"value": OUTPUT}}
+    times = ({"request_start_ns": at * 1e9, "request_end_ns": (at + RUNTIME_S) * 1e9} for at in sent(rate)[1])
+    return [{"metadata": one, "metrics": lengths} for one in times]
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_folder_gives_each_test_once_whatever_its_files_are_named(save, run, zipped):
+    for rate, summary, records in (
+        (4, "profile_export_aiperf.json", "profile_export.jsonl"),
+        (5, "a.json", "a.jsonl"),
+    ):
+        save(aiperf_summary(rate), name=summary)
+        save(*aiperf_records(rate), name=records)
+    save({"aiperf_version": "0.13.0", "metrics": {}}, name="server_metrics_export.json")
+    save(vllm(6), name="renamed.txt")
+    save(sglang(7, 4, request_rate=None), name="resaved")
+    save(inference_perf_stage(60, requested_rate=8), name="stage_0_lifecycle_metrics.json")
+    folder = save({"load": {}, "server": {"model_name": "m"}}, name="config.yaml").parent
+    for file in list(folder.iterdir()) if zipped else []:
+        file.with_name(f"{file.name}.gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()
+    save(vllm(6), name="renamed.txt~")
+    imported = helmeff_ray.import_(folder.parent, out=run)
+    assert sorted(imported["target"].to_pylist()) == ["a", "m", "profile_export"]
+    assert offered(run, "profile_export") + offered(run, "a") == [("poisson", 4, None), ("poisson", 5, None)]
+    assert set(offered(run, "m")) == {("poisson", 6, None), ("users", None, 4), ("poisson", 8, None)}
+
+
+def test_vllms_metadata_keeps_gpu_counts_apart(save, run):
+    results = vllm(4, backend="openai", tp="1", gpu="H100"), vllm(5, backend="vllm", tensor_parallel_size=2, gpu="H100")
+    imported = helmeff_ray.import_(save(*results), out=run).to_pylist()
+    assert [(row["target"], row["device"], row["gpus"]) for row in imported] == [
+        ("m/tp1", "H100", 1),
+        ("m/tp2", "H100", 2),
+    ]
+
+
+def test_throughputs_under_the_headings_that_vllm_prints(save, run):
+    printed = {"Request throughput (req/s)": 3.9, "Output token throughput (tok/s)": 43, "Benchmark duration (s)": 15}
+    helmeff_ray.import_(save(stage_table(4) | printed), out=run)
+    (stage,) = stages(run).values()
+    assert (stage["summary"]["requests_per_s"], stage["summary"]["output_tokens_per_s"], stage["seconds"]) == (
+        3.9,
+        43,
+        15,
+    )

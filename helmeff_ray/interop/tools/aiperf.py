@@ -5,6 +5,7 @@ from typing import Any
 
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
+from helmeff_ray.interop.set_ups import name_of
 from helmeff_ray.interop.stages import mean_in_flight
 from helmeff_ray.interop.tools.results import (
     Asked,
@@ -13,15 +14,23 @@ from helmeff_ray.interop.tools.results import (
     add_requests,
     add_summary,
     chunk_times,
+    file_beside,
+    first_record,
     new_target,
     reader_of,
     records,
+    unzipped_name,
 )
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.sweep.measurement import Status
 
-_RECORDS, _SUMMARY = ".jsonl", "_aiperf.json"
+# With --profile-export-prefix, the summary has the second ending.
+_RECORDS, _SUMMARIES = ".jsonl", ("_aiperf.json", ".json")
 _DEFAULT_PREFIX = "profile_export"
+_COMPANIONS = (
+    "inputs.json", "outputs.json", "*_timeslices.*", "*_raw.jsonl", "*server_metrics*", "*gpu_telemetry*",
+    "*_network_latency.jsonl",
+)  # fmt: skip
 _PER_SECOND = {"ns": 1e9, "us": 1e6, "ms": 1e3, "s": 1, "sec": 1}
 _WAITS = {"first_token": "time_to_first_token", "token": "inter_token_latency", "runtime": "request_latency"}
 _LENGTHS = {"prompt_tokens": "input_sequence_length", "output_tokens": "output_sequence_length"}
@@ -29,8 +38,8 @@ _LENGTHS = {"prompt_tokens": "input_sequence_length", "output_tokens": "output_s
 
 @reader_of("AIPerf")
 def read_records(path: Path, options: ImportOptions) -> list[Imported]:
-    beside = path.with_name(path.stem + _SUMMARY)
-    config = next(records(beside)).get("input_config", {}) if beside.is_file() else {}
+    summaries = (first_record(file_beside(path, name_of(path) + ending)) for ending in _SUMMARIES)
+    config = next(filter(_is_summary, summaries), {}).get("input_config", {})
     target = new_target(path, _model(config), options)
     phases: dict[str | None, list[Request]] = {}
     for record in records(path):
@@ -38,6 +47,8 @@ def read_records(path: Path, options: ImportOptions) -> list[Imported]:
         if (metadata.get("benchmark_phase") or metadata.get("credit_phase")) != "warmup":
             phases.setdefault(metadata.get("phase_name"), []).append(_request(record))
     asked = _asked(config)
+    if len(asked) == len(phases) == 1:
+        asked = dict(zip(phases, asked.values(), strict=True))
     for name, requests in phases.items():
         add_requests(target, requests, asked.get(name) or asked.get(None) or Asked(StageRecord()))
     return [target]
@@ -156,11 +167,15 @@ def records_of(path: Path, head: bytes) -> Path | None:
     """For its folder of artifacts, or for a summary: the file that has the most."""
     if path.is_dir():
         prefix = path / _DEFAULT_PREFIX
-    elif path.name.endswith((_SUMMARY, "_aiperf.csv")):
+    elif unzipped_name(path).endswith((_SUMMARIES[0], "_aiperf.csv")):
         prefix = path.with_name(path.name.rpartition("_aiperf.")[0] or path.name)
     else:
-        return None
-    files = [Path(f"{prefix}{ending}") for ending in (_RECORDS, _SUMMARY)]
+        beside, summary = (file_beside(path, name_of(path) + ending) for ending in (_RECORDS, _SUMMARIES[1]))
+        is_summary = beside.is_file() and unzipped_name(path).endswith((".json", ".csv"))
+        return (
+            beside if is_summary and _is_summary(first_record(summary)) and _is_request(first_record(beside)) else None
+        )
+    files = [file_beside(prefix, prefix.name + ending) for ending in (_RECORDS, _SUMMARIES[0])]
     return next((file for file in files if file.is_file()), None)
 
 
@@ -172,8 +187,11 @@ def _is_request(record: dict[str, Any]) -> bool:
 
 def _is_summary(record: dict[str, Any]) -> bool:
     throughput = record.get("request_throughput")
-    return "aiperf_version" in record or (isinstance(throughput, dict) and "avg" in throughput)
+    # Its export of server metrics names the version too.
+    return {"aiperf_version", "error_summary"} <= record.keys() or (
+        isinstance(throughput, dict) and "avg" in throughput
+    )
 
 
-RECORDS = Importer(None, read_records, matches=_is_request)
-SUMMARY = Importer(None, read_summary, matches=_is_summary)
+RECORDS = Importer(None, read_records, matches=_is_request, companions=_COMPANIONS)
+SUMMARY = Importer(None, read_summary, matches=_is_summary, companions=_COMPANIONS)

@@ -15,6 +15,7 @@ from helmeff_ray.interop.tools.results import (
     Request,
     add_requests,
     add_summary,
+    file_beside,
     first_record,
     new_target,
     reader_of,
@@ -36,7 +37,7 @@ _SUM_TOLERANCE = 1e-6
 
 @reader_of("genai-bench")
 def read_runs(path: Path, options: ImportOptions) -> list[Imported]:
-    metadata = first_record(path.with_name(_METADATA))
+    metadata = first_record(file_beside(path, _METADATA))
     folder = path.resolve().parent.name if _OWN_NAME.search(path.name) else None
     target = new_target(path, metadata.get("model"), options, folder)
     gpus = int(metadata.get("server_gpu_count") or 0) or None

@@ -17,11 +17,13 @@ from helmeff_ray.interop.tools.results import (
     Request,
     add_requests,
     add_summary,
+    file_beside,
     first_record,
     mark_late,
     new_target,
     reader_of,
     records,
+    unzipped_name,
     with_keys,
 )
 from helmeff_ray.store.manifest import StageRecord
@@ -32,7 +34,7 @@ _REPORT_NAME = re.compile(r"(?P<prefix>.*?)(stage_(?P<stage>\d+)|per_request|sum
 _REQUESTS, _CONFIG = "per_request_lifecycle_metrics.json", "config.yaml"
 _COMPANIONS = (
     "*prometheus_metrics.json", "*session_lifecycle_metrics.json", "*adapter_*_lifecycle_metrics.json",
-    "*summary_lifecycle_metrics.json", "*validation.json",
+    "*summary_lifecycle_metrics.json", "*validation.json", f"*{_CONFIG}",
 )  # fmt: skip
 _WAITS = {"first_token": "time_to_first_token", "token": "time_per_output_token", "runtime": "request_latency"}
 _STATISTICS = {"mean": "mean", "p50": "median", "p95": "p95", "p99": "p99"}
@@ -77,12 +79,12 @@ def read_requests(path: Path, options: ImportOptions) -> list[Imported]:
 
 
 def _beside(path: Path, name: str) -> Path:
-    own = _REPORT_NAME.fullmatch(path.name)
-    return path.with_name((own["prefix"] if own else "") + name)
+    own = _REPORT_NAME.fullmatch(unzipped_name(path))
+    return file_beside(path, (own["prefix"] if own else "") + name)
 
 
 def _stages_beside(path: Path) -> list[Path]:
-    named = ((file, _REPORT_NAME.fullmatch(file.name)) for file in path.parent.iterdir())
+    named = ((file, _REPORT_NAME.fullmatch(unzipped_name(file))) for file in path.parent.iterdir())
     stages = {
         int(name["stage"]): file
         for file, name in named
@@ -101,7 +103,7 @@ def _config_beside(path: Path) -> dict[str, Any]:
 
 
 def _new_target(path: Path, config: dict[str, Any], options: ImportOptions) -> Imported:
-    own = _REPORT_NAME.fullmatch(path.name)
+    own = _REPORT_NAME.fullmatch(unzipped_name(path))
     run = own and (own["prefix"].strip("_-") or path.resolve().parent.name)
     return new_target(path, (config.get("server") or {}).get("model_name"), options, run)
 
@@ -188,7 +190,7 @@ def _request(entry: dict[str, Any]) -> Request:
 
 def requests_beside(path: Path, head: bytes) -> Path | None:
     """For a stage's report or the summary: the report of all requests, which has more."""
-    is_report = _REPORT_NAME.fullmatch(path.name) and _beside(path, _REQUESTS).is_file()
+    is_report = _REPORT_NAME.fullmatch(unzipped_name(path)) and _beside(path, _REQUESTS).is_file()
     return _beside(path, _REQUESTS) if is_report else None
 
 

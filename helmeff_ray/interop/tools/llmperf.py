@@ -9,9 +9,11 @@ from helmeff_ray.interop.tools.results import (
     UNKNOWN_LOAD,
     Asked,
     add_summary,
+    file_beside,
     new_target,
     reader_of,
     records,
+    unzipped_name,
     with_keys,
 )
 from helmeff_ray.interop.trial_table import read_any_table
@@ -26,7 +28,7 @@ _DERIVED = "ignored columns: inter_token_latency_s, request_output_throughput_to
 
 @reader_of("LLMPerf")
 def read_responses(path: Path, options: ImportOptions) -> list[Imported]:
-    beside = path.with_name(path.name.removesuffix(_RESPONSES) + _SUMMARY)
+    beside = file_beside(path, unzipped_name(path).removesuffix(_RESPONSES) + _SUMMARY)
     summary = next(records(beside)) if beside.is_file() else {}
     users = summary.get("num_concurrent_requests")
     targets = read_any_table(path, options)
@@ -73,7 +75,8 @@ def read_summary(path: Path, options: ImportOptions) -> list[Imported]:
 
 
 def responses_beside(path: Path, head: bytes) -> Path | None:
-    responses = path.with_name(path.name.removesuffix(_SUMMARY) + _RESPONSES) if path.name.endswith(_SUMMARY) else None
+    name = unzipped_name(path)
+    responses = file_beside(path, name.removesuffix(_SUMMARY) + _RESPONSES) if name.endswith(_SUMMARY) else None
     return responses if responses and responses.is_file() else None
 
 

@@ -10,7 +10,7 @@ from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
 from helmeff_ray.interop.set_ups import name_of, pool_replicas, refuse_first
 from helmeff_ray.interop.stages import add_stage, from_zero, timed_stage
 from helmeff_ray.interop.tabular.reader import read_table
-from helmeff_ray.interop.tools.results import first_record, reader_of, records, with_keys
+from helmeff_ray.interop.tools.results import file_beside, first_record, reader_of, records, unzipped_name, with_keys
 from helmeff_ray.store.manifest import ServerLimits, StageRecord
 
 _MOMENTS = ("queued_ts", "first_token_ts", "last_token_ts")
@@ -35,8 +35,8 @@ def read_requests(path: Path, options: ImportOptions) -> list[Imported]:
     name = name_of(path)
     target = Imported(name, name, "imported", source_notes=["'queued_ts' is the arrival", *table.ignored_notes()])
     add_stage(target, name, timed_stage(from_zero(rows.filter(queued.is_valid())), StageRecord()))
-    if path.with_name(_META).is_file():
-        _read_meta(target, path.with_name(_META))
+    if (meta := file_beside(path, _META)).is_file():
+        _read_meta(target, meta)
     return [target]
 
 
@@ -55,8 +55,8 @@ def _read_meta(target: Imported, path: Path) -> None:
 
 
 def requests_beside(path: Path, head: bytes) -> Path | None:
-    is_meta = path.name == _META and "engine_kwargs" in first_record(path)
-    return path.with_name(_REQUESTS) if is_meta else None
+    is_meta = unzipped_name(path) == _META and "engine_kwargs" in first_record(path)
+    return file_beside(path, _REQUESTS) if is_meta else None
 
 
 IMPORTER = Importer(None, read_requests, matches=with_keys(*_MOMENTS))

@@ -129,6 +129,16 @@ def first_record(path: Path) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
+def unzipped_name(path: Path) -> str:
+    return path.name.removesuffix(".gz")
+
+
+def file_beside(path: Path, name: str) -> Path:
+    """Another file of the same test, which may have been gzipped since."""
+    plain, zipped = path.with_name(name), path.with_name(f"{name}.gz")
+    return zipped if zipped.is_file() and not plain.is_file() else plain
+
+
 def with_keys(*keys: str) -> Callable[[dict[str, Any]], bool]:
     return lambda record: all(key in record for key in keys)
 

@@ -24,7 +24,9 @@ def read_results(path: Path, options: ImportOptions) -> list[Imported]:
 
 
 def _asked(result: dict[str, Any]) -> Asked:
-    asked, dataset = asked_of(result), str(result.get("dataset_name"))
+    # JavaScript saves its Infinity as null.
+    asked = asked_of(result | {"request_rate": result["request_rate"] or "inf"})
+    dataset = str(result.get("dataset_name"))
     if dataset.startswith("random") and result.get("random_input_len") and result.get("random_output_len"):
         ratio = float(result.get("random_range_ratio") or 0)
         longest = (int(result[f"random_{side}_len"]) for side in ("input", "output"))

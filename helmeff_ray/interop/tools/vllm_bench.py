@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from helmeff_ray.errors import InputError
+from helmeff_ray.interop.columns import named
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
+from helmeff_ray.interop.set_ups import SET_UP_COLUMNS, describe_set_up, name_of
 from helmeff_ray.interop.stages import FULL_SHARE, mean_in_flight
 from helmeff_ray.interop.tools.results import (
     Asked,
@@ -19,9 +21,11 @@ from helmeff_ray.interop.tools.results import (
     by_server,
     chunk_times,
     distinct,
+    file_beside,
     new_target,
     reader_of,
     records,
+    unzipped_name,
     with_keys,
 )
 from helmeff_ray.store.manifest import StageRecord
@@ -44,10 +48,23 @@ _WITH_ARGUMENTS = ".pytorch.json"
 def read_serve(path: Path, options: ImportOptions) -> list[Imported]:
     """With --append-result, a file has a line for each test."""
     results = list(records(path))
-    targets = by_server([new_target(path, result.get("model_id"), options) for result in results], path)
+    targets = by_server([_server(path, result, options) for result in results], path)
     for target, result in zip(targets, results, strict=True):
         add_result(target, result, path, asked_of(result))
     return distinct(targets)
+
+
+def _server(path: Path, result: dict[str, Any], options: ImportOptions) -> Imported:
+    """--metadata and `vllm bench sweep` add keys that describe the server, under a table's usual headings."""
+    target, keys, stated = new_target(path, result.get("model_id"), options), list(result), dict[str, Any]()
+    for column in SET_UP_COLUMNS:
+        values = (str(result[keys[index]] or "") for index in named(keys, (column.name, *column.aliases)))
+        for value in values:
+            # Its `backend` is the API that it called, and not the engine.
+            if value and value.isdecimal() == (column.type is int) and column.name != "backend":
+                stated.setdefault(column.name, column.type(value))
+    describe_set_up(target, stated)
+    return target
 
 
 def asked_of(result: dict[str, Any]) -> Asked:
@@ -166,7 +183,7 @@ def read_latency(path: Path, options: ImportOptions) -> list[Imported]:
     (result,) = records(path)
     target = new_target(path, result.get("model_id"), options)
     target.kind = "idealized"
-    arguments, beside = {}, path.with_suffix(_WITH_ARGUMENTS)
+    arguments, beside = {}, file_beside(path, name_of(path) + _WITH_ARGUMENTS)
     if beside.is_file():
         arguments = next(records(beside))["benchmark"]["extra_info"]["args"]
         target.tp, target.pp = arguments.get("tensor_parallel_size"), arguments.get("pipeline_parallel_size")
@@ -194,11 +211,8 @@ def read_latency(path: Path, options: ImportOptions) -> list[Imported]:
 
 
 def result_beside(path: Path, head: bytes) -> Path | None:
-    return (
-        path.with_name(path.name.removesuffix(_WITH_ARGUMENTS) + ".json")
-        if path.name.endswith(_WITH_ARGUMENTS)
-        else None
-    )
+    name = unzipped_name(path)
+    return file_beside(path, name.removesuffix(_WITH_ARGUMENTS) + ".json") if name.endswith(_WITH_ARGUMENTS) else None
 
 
 SERVE = Importer(
