@@ -43,7 +43,7 @@ def _launch(site: "Site") -> "Launch":
 
     def report(origin: str, key: str) -> Report:
         found = _report(origin, key)
-        if options.get("data_parallel_size", 1) != 1:  # These are the limits of one scheduler among several.
+        if target.parallelism.schedulers > 1:  # These are the limits of one scheduler among several.
             found = found._replace(limits={})
         if has_fixed_limits:
             return Report({}, found.limits, [*filter(None, [unrecorded_kernels(target, found.settings)])])
