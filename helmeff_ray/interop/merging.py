@@ -124,7 +124,8 @@ class Merge:
                 raise InputError(f"{run_dir} is merged already. Name each run once.")
         for name, record in source.targets.items():
             rows = trials.filter(pc.field("target") == name)
-            names[name] = self._add_target(name, record.model_copy(deep=True), rows, run_dir)
+            namesakes = self._namesakes(name, run)
+            names[name] = self._add_target(name, record.model_copy(deep=True), rows, run_dir, namesakes)
         self.names[run_dir] = names
         self._add_run_record(run, names, run_dir)
         self.side_files.append((run_dir, names, run_dir.resolve().name))
@@ -138,24 +139,34 @@ class Merge:
         self.manifest.merged += run.origins
         self.manifest.hardware += [node for node in run.hardware if node not in self.manifest.hardware]
 
-    def _add_target(self, name: str, record: TargetRecord, rows: pa.Table, run_dir: Path) -> str:
+    def _namesakes(self, name: str, run: RunRecord) -> list[str]:
+        """Our targets that were measured under the same name, before a merge kept either one apart."""
+        measured_as = {old for origin in run.origins for old, new in origin.names.items() if new == name}
+        return [new for origin in self.manifest.merged for old, new in origin.names.items() if old in measured_as]
+
+    def _add_target(self, name: str, record: TargetRecord, rows: pa.Table, run_dir: Path, namesakes: list[str]) -> str:
         stages = {
             stage: ImportedStage(own, read_stage(run_dir, own) if own.file else None)
             for stage, own in record.stages.items()
         }
         record.stages = {}
-        # An earlier run's target of this name may have been kept apart.
-        for known in [known for known in self.manifest.targets if f"{known}/".startswith(f"{name}/")]:
+        targets = self.manifest.targets
+        for known in [known for known in targets if known in namesakes or f"{known}/".startswith(f"{name}/")]:
             self._refuse_repeats(known, rows, run_dir)
             named_beside(self._stages_of(known), stages, True, f"{run_dir}: {known}")
-        earlier = self.manifest.targets.get(name)
-        if earlier and not (unlike := _differences(earlier, record) or self._disagreements(name, rows, stages)):
-            rows, stages = self._after(name, earlier, rows), named_beside(self._stages_of(name), stages, True, name)
-            _join(earlier, record)
+        unlike = {
+            known: _differences(targets[known], record) or self._disagreements(known, rows, stages)
+            for known in dict.fromkeys([name, *namesakes])
+            if known in targets
+        }
+        if same := next((known for known, reasons in unlike.items() if not reasons), None):
+            rows = self._after(same, targets[same], rows if same == name else _renamed(rows, name, same))
+            name, stages = same, named_beside(self._stages_of(same), stages, True, same)
+            _join(targets[name], record)
             self.notes.append((name, f"joined with that of {run_dir}, which has the same set-up"))
-        elif earlier:
-            new_name = free_name(f"{name}/{run_dir.resolve().name}", self.manifest.targets)
-            self.notes.append((name, f"that of {run_dir} is kept apart as {new_name}, since {unlike[0]}"))
+        elif name in unlike:
+            new_name = free_name(f"{name}/{run_dir.resolve().name}", targets)
+            self.notes.append((name, f"that of {run_dir} is kept apart as {new_name}, since {unlike[name][0]}"))
             rows, name = _renamed(rows, name, new_name), new_name
         self.manifest.targets.setdefault(name, record)
         self.trials.append(rows)

@@ -1,4 +1,4 @@
-"""Whether two runs against one URL measured one server. Its settings are not recorded, so only its times can tell."""
+"""Whether two runs against one URL measured one server. Its settings are not recorded, so only its replies can tell."""
 
 import itertools
 import math
@@ -103,7 +103,10 @@ def _mispredicted(fitted: Stages, checked: Stages, limits: ServerLimits) -> str 
 
 
 def trials_disagree(ours: pa.Table, theirs: pa.Table) -> str | None:
-    """By the quickest trial of each cell that both have, which queueing changes least."""
+    """By the model that replies name, and by each shared cell's quickest trial, which queueing changes least."""
+    before, after = (set(rows.filter(SUCCEEDED)["answered_by"].drop_null().to_pylist()) for rows in (ours, theirs))
+    if before and after and before.isdisjoint(after):
+        return f"its replies name the model {min(after)}, and the earlier run's name {min(before)}"
     one, other = (
         rows.filter(SUCCEEDED & ~pc.field("warmup")).group_by(_CELL).aggregate([("runtime_s", "min")])
         for rows in (ours, theirs)

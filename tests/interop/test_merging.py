@@ -19,7 +19,7 @@ from helmeff_ray.store.trials import read_trials
 from helmeff_ray.store.writer import RunWriter
 from tests.interop.stored import load_rows, requests, stages, write_rows
 from tests.support.commands import ROOT, manifest, rows
-from tests.support.known import grid_samples, run_of, table_of
+from tests.support.known import grid_samples, run_of, table_of, truth
 
 RELEASED = ROOT / "tests/release/runs"
 
@@ -199,3 +199,22 @@ def test_a_secret_in_a_stored_log_is_not_copied(tmp_path, monkeypatch):
     run = loaded(tmp_path / "run")
     (run / "slurm.log").write_bytes(b"\xff HF_TOKEN=a-made-up-token\r\n")
     assert (through("merge", run, tmp_path) / "logs/slurm.log").read_bytes() == b"\xff HF_TOKEN=[key]\r\n"
+
+
+def test_runs_at_one_url_are_pooled_by_server_in_any_order_and_never_twice(tmp_path):
+    def run(name, seed, model="m", slowdown=1):
+        samples = grid_samples(seed, model=lambda prompt, output: slowdown * truth(prompt, output))
+        folder = run_of(tmp_path / name, table_of(samples, target="a", answered_by=model))
+        edit_manifest(folder, lambda edited: edited["targets"]["a"]["settings"].update(backend="openai-chat", url="u"))
+        return folder
+
+    def merge(out, *runs):
+        return {row["target"]: row["trials"] for row in helmeff_ray.import_(runs, out=tmp_path / out).to_pylist()}
+
+    slow, one, two, other = run("slow", 0, slowdown=2), run("one", 1), run("two", 2), run("other", 3, model="n")
+    assert merge("all", slow, one, two, other) == {"a": 80, "a/one": 160, "a/other": 80}
+    assert len({row["trial_id"] for row in rows(tmp_path / "all")}) == 320
+    assert merge("pair", slow, one) == {"a": 80, "a/one": 80}
+    assert merge("nested", two, tmp_path / "pair") == {"a": 160, "a/pair": 80}
+    with pytest.raises(InputError, match="merged already"):
+        merge("twice", one, tmp_path / "pair")
