@@ -19,6 +19,10 @@ _PAIRS = (
     re.compile(rf"""(?<![/@]){_NAME}(?:\\*["']\s*)?:(?!//)\s*\[?\s*\\*["']?{_VALUE}"""),
 )
 _URL_USER = re.compile(r"://([^/\s:@]+)@")
+# As curl takes them. Docker's UID:GID and USER:GROUP do not mix letters and digits at this length.
+_USER_AND_PASSWORD = re.compile(r"""(?<!\S)(?:-u|--user|--proxy-user)[ =]["']?[^\s:]+:(?=\S*\d)(?=\S*[A-Za-z])\S{6}""")
+_LOGIN = re.compile(r"(?<!\S)login(?!\S)")
+_LOGIN_USER = re.compile(r"(?<!\S)(-u|--user(name)?)[ =]\S+")
 # Of vLLM, SGLang, TGI and llama.cpp. Python's argparse takes any unambiguous beginning of a flag.
 _SECRET_FLAGS = ("api-key", "admin-api-key", "hf-token", "hf-api-token", "ssl-keyfile-password")
 _SHORT_SECRET_FLAGS = ("hft",)
@@ -38,6 +42,22 @@ def holds_secret(words: Sequence[str]) -> bool:
         or any(is_secret_option(name, value) for name, value in _flags(text))
         or any(password.strip(_PLACEHOLDER) for password in URL_PASSWORD.findall(text))
         or any(map(OPAQUE.search, _URL_USER.findall(text)))
+        or bool(_USER_AND_PASSWORD.search(text))
+        or any(map(_logs_in_with_secret, re.split(r";|&&|\|\||(?<!\\)\n", text)))
+    )
+
+
+def is_opaque_word(word: str) -> bool:
+    """A path or a hub id is not one."""
+    return "/" not in word and bool(OPAQUE.search(word))
+
+
+def _logs_in_with_secret(pipeline: str) -> bool:
+    """`docker login`, `wandb login` and the like take a secret after -p, by position, or from a pipe."""
+    words = _TOKEN.findall(_LOGIN_USER.sub("", pipeline))
+    return bool(_LOGIN.search(pipeline)) and any(
+        (is_opaque_word(word) and "." not in word) or (flag == "-p" and _is_written_out("password", word))
+        for flag, word in itertools.pairwise(words)
     )
 
 
@@ -64,7 +84,7 @@ def _flags(text: str) -> Iterator[tuple[str, str]]:
             values = list(itertools.takewhile(lambda word: not re.match(r"--|-\w{1,3}$|[;&|<>]", word), following))
             first, *others = [flag[2], *values] if flag[2] else values or [""]
             yield flag[1], first
-            yield from ((flag[1], other) for other in others if OPAQUE.search(other) and "/" not in other)
+            yield from ((flag[1], other) for other in others if is_opaque_word(other))
 
 
 def _is_written_out(name: str, value: str) -> bool:

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl
 
-from helmeff_ray.config.command_secrets import holds_secret, is_secret_option
+from helmeff_ray.config.command_secrets import holds_secret, is_opaque_word, is_secret_option
 from helmeff_ray.errors import InputError
 from helmeff_ray.masking import OPAQUE, PROVIDER_KEY, environment_secrets, is_secret_name
 
 _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
-_MENTION = re.compile(r"oc\.env:\s*['\"]?(\w+)")
+_MENTION = re.compile(r"oc\.env:\s*['\"]?(\w+)['\"]?\s*(?:,([^$}]*))?")
 # Under a model's entry, these reach a worker and nothing else, so a reference in them can wait until then.
 _SENT_TO_WORKERS = ("engine", "body", "headers", "url", "serve")
 _CREDENTIALS = re.compile(r"\b(Bearer|Basic) +[\w.~+/=-]{16,}")
@@ -64,6 +64,8 @@ def _is_secret_at(place: Place, text: str) -> bool:
         return True
     if section and is_secret_name(place[-1]):
         return literal.strip().lower() not in ("", "bearer", "basic", "token", "{key}")
+    if section and any(map(is_secret_name, place[place.index(section, 2) :])) and is_opaque_word(literal):
+        return True
     # An engine's options become its server's flags.
     if section == "engine" and is_secret_option(place[-1], literal):
         return True
@@ -80,15 +82,17 @@ def _is_secret_parameter(name: str, value: str) -> bool:
 def _secret_variables(unresolved: Any) -> set[str]:
     names = set()
     for place, text in _texts(unresolved):
-        for name in _MENTION.findall(text):
+        for name, default in _MENTION.findall(text):
             value = os.environ.get(name)
             if not value:
+                if is_secret_name(name) and OPAQUE.search(default):
+                    raise InputError(f"{'.'.join(place)} holds a secret as the default of {name}. Export it instead.")
                 continue
             in_place = re.sub(rf"\$\{{oc\.env:{name}\b[^}}]*\}}", value.replace("\\", r"\\"), text)
             # A whole URL must be read to be used, so one that holds a secret is refused instead.
             if _section(place) == "url" and "://" in value:
                 continue
-            is_opaque = _section(place) is not None and "/" not in value and bool(OPAQUE.search(value))
+            is_opaque = _section(place) is not None and is_opaque_word(value)
             if is_secret_name(name) or is_opaque or _is_secret_at(place, in_place):
                 names.add(name)
     return names

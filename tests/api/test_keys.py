@@ -107,6 +107,11 @@ WITH_SECRETS = [
     entry("--innocent", KEY),
     entry("--innocent", "tr0ub4dor"),
     entry("bash", "-c", "server --api-key ${KEY:-hunter2}"),
+    entry("bash", "-c", "curl -u me:hunter2 localhost/m"),
+    entry("bash", "-c", "docker login -u me -p hunter2 && server"),
+    entry("bash", "-c", "wandb login 4f9a01bc77de20aa; server"),
+    entry("bash", "-c", "echo 4f9a01bc77de20aa | docker login --password-stdin"),
+    entry(credentials={"value": "4f9a01bc77de20aa"}),
     entry(api_key=1234),
     entry(api_k="hunter2"),
     entry(extra=["--api-key", "hunter2"]),
@@ -114,6 +119,9 @@ WITH_SECRETS = [
     entry(loader='{"password": "hunter2"}'),
 ]
 INNOCENT = [
+    entry("docker", "run", "-u", "1000:1000", "--user", "app:staff", "-u", "$(id -u):$(id -g)", "-p", "80:80"),
+    entry("bash", "-c", "docker login -u someone123456 -p $PASS 123456789012abc.ecr.aws; server -r 0e9e39f249a16976"),
+    entry(auth={"kind": "oauth2", "file": "/run/4f9a01bc77de20aa"}),
     entry("--max-tokens", 64, "--tokenizer", "gpt2", "--tokenizer-mode=auto", "--max-num-batched-tokens=8192"),
     entry("--api-key", "{key}", "model.gguf", "--hf-token", "--api-server-count", "2"),
     entry("--api-key", {"key": None}, "--hf-token", "${oc.env:HF_TOKEN}", "org/model"),
@@ -181,3 +189,11 @@ def test_a_server_that_prints_its_environment_leaves_no_secret_in_the_run(cli, p
     assert result.code == 1 and "HF_TOKEN=[key]" in (tmp_path / "run/logs/m.log").read_text()
     stored = str([result, *(path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())])
     assert [part for part in (KEY[:9], KEY[9:], "another-targets-own", "pa55word") if part in stored] == []
+
+
+def test_a_secret_is_refused_as_the_default_of_a_reference():
+    words = ["+sweep=api", f"model.api.url={LOCAL}", "model.api.id=m"]
+    with pytest.raises(InputError, match="default of UNSET_TOKEN") as refusal:
+        load_config([*words, f"model.api.headers.X-Gateway=${{oc.env:UNSET_TOKEN,{KEY}}}"])
+    assert KEY not in str(refusal.value)
+    load_config([*words, "model.api.headers.X-Gateway=${oc.env:UNSET_TOKEN,not-needed}"])
