@@ -176,7 +176,8 @@ def _is_burst(requests: Requests) -> bool:
 
 def _outlasts_its_requests(requests: Requests) -> bool:
     """A shorter stage ends before its batch has filled, so it cannot show that the server keeps up with its rate."""
-    return bool(np.ptp(requests.arrival_s) >= _median_runtime_s(requests))
+    arrival_s = requests.arrival_s[~requests.interrupted]
+    return bool(len(arrival_s) and np.ptp(arrival_s) >= _median_runtime_s(requests))
 
 
 def _offered_throughput(requests: Requests, rate: float | None) -> Floats:
@@ -203,7 +204,7 @@ def _saturated_throughput(requests: Requests, open_loop: bool) -> Floats | None:
     if until - since <= _LEAST_WINDOW_SHARE * (since - arrival_s.min()):
         # A single round of requests has no steady part.
         seconds = float(ended_at[ok].max() - arrival_s.min())
-        return ok / seconds if seconds else None
+        return ok / seconds if seconds and not requests.interrupted.any() else None
 
     def progress(starts: Floats, ends: Floats) -> Floats:
         spans_s = np.maximum(ends - starts, _INSTANT_S)
@@ -255,6 +256,10 @@ def _queue_grows(requests: Requests) -> bool:
     first, second, _, last = (np.median(quarter) for quarter in np.array_split(waits, 4))
     # At the very edge of capacity, a queue wanders by about the root of the number of requests.
     if last > second and (last - first) * count / seconds > math.sqrt(count):
+        return True
+    # Where a tool ended the stage, the queue is those of its interrupted requests that had waited in vain.
+    in_vain = requests.interrupted & np.isnan(requests.first_token_s) & (requests.runtime_s > 2 * first)
+    if (requests.first_token_s[requests.interrupted] > 0).any() and in_vain.sum() > math.sqrt(len(ok)):
         return True
     # A server that admits everyone grows its batch in place of a queue. That shows once the first requests have ended.
     if np.median(runtime_s[: count // 4]) > seconds / 4:

@@ -82,7 +82,7 @@ def _notes(stage: StageRecord, row: dict[str, Any], spoilt: Spoilt | None) -> It
     if spoilt:
         yield f"it does not count, since {spoilt}"
     elif stage.file and row["requests_per_s"] is None:
-        yield "it is shorter than one of its requests, so it cannot show its throughput or whether the server kept up"
+        yield "it is too short for its requests to show a throughput, or whether the server kept up"
     if stage.client_limited:
         yield _CLIENT_LIMITED
     if is_buffered(row):
