@@ -109,9 +109,9 @@ def _planned(target: Target, config: Config) -> _Planned:
     laid_out = choose_layout(target, gpu_bytes, per_node)
     if target.error:
         return _Planned(laid_out, name, gpu, gpu_bytes)
-    # On a card that is only assumed, the weights may yet fit.
-    is_named = name or config.cluster.gpu_memory_gib
-    if misfit := laid_out.error or (weights_problem(laid_out, gpu_bytes) if is_named else None):
+    if misfit := laid_out.error or weights_problem(laid_out, gpu_bytes):
+        if not (name or config.cluster.gpu_memory_gib):
+            misfit += f" (an {_ASSUMED_GPU} is assumed; cluster.accelerator names yours)"
         advice = remedy(target, gpu_bytes, per_node) or "It needs GPUs with more memory, or more of them in a node"
         return _Planned(laid_out, name, gpu, gpu_bytes, misfit=f"{misfit}. {advice}")
     return _Planned(laid_out, name, gpu, gpu_bytes, deciding_corner(target, gpu_bytes, per_node))
@@ -250,6 +250,8 @@ def _row(planned: _Planned, spending: Forecast, config: Config) -> dict[str, Any
         of_engine = dict.fromkeys(of_engine)
     if not planned.has_layout:
         memory = of_engine["tp"] = of_engine["pp"] = None
+    # Weights that do not fit an assumed card may yet fit the real one.
+    is_certain = target.error or planned.gpu_name or config.cluster.gpu_memory_gib
     return {
         "target": target.name,
         "model": target.model,
@@ -269,6 +271,6 @@ def _row(planned: _Planned, spending: Forecast, config: Config) -> dict[str, Any
         "most_usd": spending.most_usd,
         "training_energy_mwh": training and training.energy_mwh,
         "training_co2_tonnes": training and training.co2_tonnes,
-        "error": planned.misfit or target.error or target.skip_reason,
+        "error": (planned.misfit if is_certain else None) or target.error or target.skip_reason,
         "cuda_graphs": None if config.cluster.device == "cpu" else target.replays_on_a_gpu,
     }

@@ -47,6 +47,8 @@ def test_a_cost_needs_a_price_for_that_card(cli):
     assert unpriced.json[0]["estimated_usd"] is None and "no price is listed for the h200_nvl" in unpriced.err
     (row,) = cli(*words, "prices.H200.usd_per_hour=3", *JSON).json
     assert row["estimated_usd"] == pytest.approx(3 * row["estimated_gpu_hours"])
+    too_large = cli("plan", "model=llama3_1_70b", "model.llama3_1_70b.tp=1", *JSON)
+    assert too_large.json[0]["estimated_usd"] is None and "an A100 is assumed" in too_large.err
     assert "GPU-hours and $" in cli(*words[:2]).out
     assert cli(*words[:2], "cluster.device=cpu", *JSON).json[0]["estimated_usd"] is None
 
@@ -91,6 +93,7 @@ def test_advice_for_a_model_that_does_not_fit_works(cli, words):
     assert refused.code == 2 and cli("submit", *words, *advised(refused.err), "--dry-run").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [["slurm.nodes=8"], ["slurm.gpus_per_node=4"]])
 def test_one_line_of_advice_fits_the_whole_catalog_on_small_cards(cli, job):
     words = ["+sweep=full", *ON_40_GB, *job]
