@@ -189,7 +189,7 @@ def _usd_per_s(planned: _Planned, config: Config) -> float | None:
     if not _is_on_gpus(target, config):
         return None
     # The config's name may give the card's form, and the job's request its size.
-    device = " ".join(dict.fromkeys(filter(None, [planned.gpu_name, planned.gpu and planned.gpu.name])))
+    device = " ".join(dict.fromkeys(filter(None, [planned.gpu_name, planned.gpu.name if planned.gpu else None])))
     model = CostModel(
         target=target.name,
         model=target.model,

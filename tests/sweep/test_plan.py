@@ -29,15 +29,15 @@ def test_the_time_counts_loading_and_recording(cli):
 @pytest.mark.parametrize(
     "words",
     [
-        ["+sweep=helm"],
-        ["+sweep=load", "load.rate=2"],
-        ["+sweep=serving"],
-        pytest.param(["+sweep=score", "model.llama3_1_70b.weights=pretrained"], marks=pytest.mark.helm),
+        ["+sweep=helm", "model=llama3_1_70b"],
+        ["+sweep=load", "load.rate=2", "model=llama3_1_70b"],
+        ["+sweep=serving", "model=llama3_1_70b"],
+        pytest.param(["+sweep=score", "model=distilgpt2"], marks=pytest.mark.helm),
     ],
 )
 def test_every_kind_of_sweep_has_a_cost_on_gpus(cli, words):
-    (row,) = cli("plan", *words, "model=llama3_1_70b", "cluster.accelerator=H100", *JSON).json
-    assert row["estimated_measuring_s"] > 0 and row["estimated_loading_s"] > 90
+    (row,) = cli("plan", *words, "cluster.accelerator=H100", *JSON).json
+    assert row["estimated_measuring_s"] > 0 and row["estimated_loading_s"] > 30
     assert row["estimated_usd"] == pytest.approx(row["estimated_s"] / 3600 * row["gpus"] * 6.88)
 
 

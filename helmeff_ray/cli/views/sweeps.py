@@ -187,8 +187,8 @@ def plan(table: pa.Table) -> View:
         lines.append(f"The endpoints with a price cost at most {units.dollars(float(usd))}.")
     if not adaptive and max(row["cells"] for row in rows) >= _CELLS_WORTH_SAMPLING:
         lines.append(
-            "This measures every cell. sampling=adaptive measures a few of them in about a tenth of the time. "
-            "Its answers are less precise, above all on a machine whose speed wanders."
+            "This measures every cell. sampling=adaptive measures a few of them in about a tenth of the measuring "
+            "time. Its answers are less precise, above all on a machine whose speed wanders."
         )
     return View(shown, above=[metadata(table, "config")], below=lines)
 
