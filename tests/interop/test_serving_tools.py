@@ -250,7 +250,7 @@ def test_inference_perfs_folder_with_and_without_its_requests(save, tmp_path, ru
     entries[0]["error"] = {"error_type": "HTTP Error 429", "error_msg": ""}
     save(entries[::-1], name="per_request_lifecycle_metrics.json")
     helmeff_ray.import_(summary.parent, out=tmp_path / "timed")
-    assert list(stages(tmp_path / "timed")) == ["poisson-5", "users-3", "poisson-30"]
+    assert list(stages(tmp_path / "timed")) == ["poisson-5", "users-3", "poisson-12"]
     first, second, *_ = load_rows(tmp_path / "timed", "poisson-5")
     assert (first["status"], second["output_tokens"], len(second["token_times_s"])) == ("rate_limited", 11, 11)
     assert second["first_token_s"] == pytest.approx(TTFT_S)
@@ -332,6 +332,16 @@ def test_a_folder_gives_each_test_once_whatever_its_files_are_named(save, run, z
     assert sorted(imported["target"].to_pylist()) == ["a", "m", "profile_export"]
     assert offered(run, "profile_export") + offered(run, "a") == [("poisson", 4, None), ("poisson", 5, None)]
     assert set(offered(run, "m")) == {("poisson", 6, None), ("users", None, 4), ("poisson", 8, None)}
+
+
+@pytest.mark.parametrize(("grace_s", "has_rows"), [(0, False), (30, True)])
+def test_aiperfs_records_are_not_replayed_without_those_that_were_cut_off(save, run, grace_s, has_rows):
+    summary = aiperf_summary(40) | {"benchmark_duration": {"avg": 2}}
+    summary["input_config"]["phases"][0] |= {"duration": 2, "grace_period": grace_s}
+    save(summary, name="profile_export_aiperf.json")
+    helmeff_ray.import_(save(*aiperf_records(40), name="profile_export.jsonl"), out=run)
+    stage = stages(run)["poisson-40"]
+    assert bool(stage.get("file")) == has_rows and (has_rows or stage["seconds"] == 2)
 
 
 def test_vllms_metadata_keeps_gpu_counts_apart(save, run):

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
 from helmeff_ray.interop.set_ups import name_of
@@ -31,6 +33,8 @@ _COMPANIONS = (
     "inputs.json", "outputs.json", "*_timeslices.*", "*_raw.jsonl", "*server_metrics*", "*gpu_telemetry*",
     "*_network_latency.jsonl",
 )  # fmt: skip
+# Of a test: a last stretch of this size hardly moves its figures.
+_TAIL_SHARE = 0.1
 _PER_SECOND = {"ns": 1e9, "us": 1e6, "ms": 1e3, "s": 1, "sec": 1}
 _WAITS = {"first_token": "time_to_first_token", "token": "inter_token_latency", "runtime": "request_latency"}
 _LENGTHS = {"prompt_tokens": "input_sequence_length", "output_tokens": "output_sequence_length"}
@@ -38,8 +42,9 @@ _LENGTHS = {"prompt_tokens": "input_sequence_length", "output_tokens": "output_s
 
 @reader_of("AIPerf")
 def read_records(path: Path, options: ImportOptions) -> list[Imported]:
-    summaries = (first_record(file_beside(path, name_of(path) + ending)) for ending in _SUMMARIES)
-    config = next(filter(_is_summary, summaries), {}).get("input_config", {})
+    files = (file_beside(path, name_of(path) + ending) for ending in _SUMMARIES)
+    summary = next((file for file in files if _is_summary(first_record(file))), None)
+    config = first_record(summary).get("input_config", {}) if summary else {}
     target = new_target(path, _model(config), options)
     phases: dict[str | None, list[Request]] = {}
     for record in records(path):
@@ -49,9 +54,23 @@ def read_records(path: Path, options: ImportOptions) -> list[Imported]:
     asked = _asked(config)
     if len(asked) == len(phases) == 1:
         asked = dict(zip(phases, asked.values(), strict=True))
+        if summary and _lacks_unfinished(*phases.values(), *_phases(config)):
+            add_summary(target, _figures(first_record(summary)), *asked.values())
+            target.notes.append("its records lack the requests that its time limit cut off, so its summary is kept")
+            return [target]
     for name, requests in phases.items():
         add_requests(target, requests, asked.get(name) or asked.get(None) or Asked(StageRecord()))
     return [target]
+
+
+def _lacks_unfinished(requests: list[Request], phase: dict[str, Any]) -> bool:
+    """A request that is cancelled after the grace period leaves no record, though it slowed the others."""
+    seconds, grace_s = phase.get("duration"), phase.get("grace_period")
+    if not seconds or grace_s is None or any(request.status == Status.INTERRUPTED for request in requests):
+        return False
+    start_s, runtime_s = np.array([(one.arrival_s or 0, one.runtime_s or 0) for one in requests]).T
+    ran_to_its_limit = (start_s + runtime_s).max() - start_s.min() > (1 - _TAIL_SHARE) * seconds
+    return bool(ran_to_its_limit and np.percentile(runtime_s, 90) - float(grace_s) > _TAIL_SHARE * seconds)
 
 
 def _request(record: dict[str, Any]) -> Request:
@@ -88,17 +107,21 @@ def _model(config: dict[str, Any]) -> str | None:
     return "+".join(names or config.get("endpoint", {}).get("model_names", [])) or None
 
 
-def _asked(config: dict[str, Any]) -> dict[str | None, Asked]:
-    """By the name of each phase that counts. Earlier releases have one, without a name, under `loadgen`."""
+def _phases(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those that count. Earlier releases have one, without a name, under `loadgen`."""
     phases = config.get("phases", [])
     if old := config.get("loadgen"):
         kind = (old.get("request_rate_mode") or "poisson") if old.get("request_rate") else "concurrency"
         kind = "fixed_schedule" if (config.get("input") or {}).get("fixed_schedule") else kind
         phases = [{"type": kind, "rate": old.get("request_rate"), "concurrency": old.get("concurrency")}]
+        phases[0] |= {"duration": old.get("benchmark_duration"), "grace_period": old.get("benchmark_grace_period")}
+    return [phase for phase in phases if not (phase.get("kind") == "warmup" or phase.get("exclude_from_results"))]
+
+
+def _asked(config: dict[str, Any]) -> dict[str | None, Asked]:
+    """By the name of each phase."""
     asked: dict[str | None, Asked] = {}
-    for phase in phases:
-        if phase.get("kind") == "warmup" or phase.get("exclude_from_results"):
-            continue
+    for phase in _phases(config):
         kind, cap = phase.get("type"), int(phase.get("concurrency") or 0) or None
         if kind == "concurrency":
             record = StageRecord(arrivals="users", concurrency=cap or 1)
@@ -106,7 +129,9 @@ def _asked(config: dict[str, Any]) -> dict[str | None, Asked]:
             record = StageRecord(arrivals="trace")
         else:
             record = StageRecord(arrivals=kind if kind in ("poisson", "constant") else None, rate=phase.get("rate"))
-        asked[phase.get("name")] = Asked(record, cap, *_lengths(config))
+        asked[phase.get("name")] = Asked(
+            record, cap, *_lengths(config), None if phase.get("requests") else phase.get("duration")
+        )
     return asked
 
 
@@ -136,7 +161,17 @@ def read_summary(path: Path, options: ImportOptions) -> list[Imported]:
     target, asked = new_target(path, _model(config), options), list(_asked(config).values())
     if len(asked) > 1:
         raise InputError(f"{path} sums up {len(asked)} phases. Import {_DEFAULT_PREFIX}{_RECORDS}, which has each.")
+    figures = _figures(summary)
+    phase = asked[0] if asked else Asked(StageRecord())
+    record = phase.record
+    if not (record.rate or record.arrivals):
+        record.arrivals, record.concurrency = "users", max(1, round(mean_in_flight(figures) or 1))
+        record.warnings.append("it names no rate or concurrency, and is taken for throughput × runtime users")
+    add_summary(target, figures, phase)
+    return [target]
 
+
+def _figures(summary: dict[str, Any]) -> dict[str, Any]:
     def mean(name: str) -> float:
         return (summary.get(name) or {}).get("avg", 0)
 
@@ -154,13 +189,7 @@ def read_summary(path: Path, options: ImportOptions) -> list[Imported]:
         for statistic, key in {"mean": "avg", "p50": "p50", "p95": "p95", "p99": "p99"}.items():
             if spread.get(key):
                 figures[f"{wait}_{statistic}_s"] = spread[key] / _PER_SECOND[spread["unit"]]
-    phase = asked[0] if asked else Asked(StageRecord())
-    record = phase.record
-    if not (record.rate or record.arrivals):
-        record.arrivals, record.concurrency = "users", max(1, round(mean_in_flight(figures) or 1))
-        record.warnings.append("it names no rate or concurrency, and is taken for throughput × runtime users")
-    add_summary(target, figures, phase)
-    return [target]
+    return figures
 
 
 def records_of(path: Path, head: bytes) -> Path | None:

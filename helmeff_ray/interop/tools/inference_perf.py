@@ -9,7 +9,7 @@ import yaml
 
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
-from helmeff_ray.interop.stages import apply_cap, mean_runtime_s
+from helmeff_ray.interop.stages import apply_cap
 from helmeff_ray.interop.tools.results import (
     LATE_S,
     Asked,
@@ -127,6 +127,11 @@ def _asked(report: dict[str, Any], config: dict[str, Any]) -> Asked:
         asked.output = (
             _fixed(data.get("output_distribution")) if (config.get("server") or {}).get("ignore_eos") else None
         )
+    latency = (report.get("successes", {}).get("latency") or {}).get("request_latency") or {}
+    apply_cap(record, asked.cap, int(load["count"]), float(latency.get("mean") or latency.get("median") or 0))
+    delay = load.get("schedule_delay") or {}
+    if record.rate and float(delay.get("p95") or delay.get("p90") or delay.get("mean") or 0) > LATE_S:
+        mark_late(record, "some", float(load["achieved_rate"]) or None)
     return asked
 
 
@@ -155,10 +160,6 @@ def _add_summary(target: Imported, report: dict[str, Any], config: dict[str, Any
     for wait, metric in _WAITS.items():
         spread = (good.get("latency") or {}).get(metric) or {}
         figures |= {f"{wait}_{ours}_s": float(spread[key]) for ours, key in _STATISTICS.items() if spread.get(key)}
-    apply_cap(asked.record, asked.cap, figures["requests"], mean_runtime_s(figures))
-    delay = load.get("schedule_delay") or {}
-    if asked.record.rate and float(delay.get("p95") or delay.get("p90") or delay.get("mean") or 0) > LATE_S:
-        mark_late(asked.record, "some", float(load["achieved_rate"]) or None)
     add_summary(target, figures, asked)
 
 

@@ -103,6 +103,8 @@ class Asked:
     prompt: Lengths | None = None
     # Only where the tool forced replies to this length.
     output: Lengths | None = None
+    # For how long it sent requests, where only a time limit stopped it.
+    seconds: float | None = None
 
 
 def chunk_times(first_s: float | None, gaps_s: Sequence[float] | None) -> list[float] | None:
@@ -234,7 +236,7 @@ def add_requests(
         target.notes.append("its requests have no start times, so only each stage's summary is kept")
         stage, totals = untimed_stage(rows, record), totals or {}
         record.summary |= {key: float(totals[key]) for key in _THROUGHPUTS if totals.get(key)}
-        _set_duration(record, totals.get("seconds"))
+        _set_duration(asked, totals.get("seconds"))
         add_stage(target, stage_name(record), stage)
     target.notes += record.warnings
 
@@ -250,7 +252,7 @@ def add_summary(target: Imported, figures: dict[str, Any], asked: Asked) -> None
     note_survivors(stage)
     apply_cap(record, asked.cap, _sent(record), mean_runtime_s(figures))
     _keep_lengths(asked)
-    _set_duration(record, seconds)
+    _set_duration(asked, seconds)
     add_stage(target, stage_name(record), stage)
     target.notes += record.warnings
 
@@ -272,10 +274,11 @@ def _keep_lengths(asked: Asked) -> None:
     asked.record.asked_output_tokens = asked.output.mean if asked.output else None
 
 
-def _set_duration(record: StageRecord, seconds: float | None) -> None:
+def _set_duration(asked: Asked, seconds: float | None) -> None:
     """A stage at a rate lasts while requests arrive. The tool's own duration includes the drain after that."""
+    record = asked.record
     if record.rate and _sent(record):
-        seconds = min(seconds or math.inf, _sent(record) / record.rate)
+        seconds = min(seconds or math.inf, asked.seconds or _sent(record) / record.rate)
     elif record.arrivals == "trace" and seconds:
         record.rate = _sent(record) / seconds or None
     record.seconds = seconds or None
