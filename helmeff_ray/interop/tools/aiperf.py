@@ -54,7 +54,7 @@ def read_records(path: Path, options: ImportOptions) -> list[Imported]:
     asked = _asked(config)
     if len(asked) == len(phases) == 1:
         asked = dict(zip(phases, asked.values(), strict=True))
-        if summary and _lacks_unfinished(*phases.values(), *_phases(config)):
+        if summary and _lacks_unfinished(next(iter(phases.values())), _phases(config)[-1]):
             add_summary(target, _figures(first_record(summary)), *asked.values())
             target.notes.append("its records lack the requests that its time limit cut off, so its summary is kept")
             return [target]
