@@ -107,6 +107,7 @@ class DialectSpec:
     dialect: "Dialect"
     # A URL that ends so speaks this dialect.
     route: str
+    openai_compatible: bool = True
     several_completions: bool = True
     gives_log_probabilities: bool = False
     least_output_tokens: int = 1

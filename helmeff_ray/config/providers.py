@@ -7,7 +7,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from omegaconf import DictConfig, OmegaConf
 
-from helmeff_ray.registry import default_dialect, dialect_of_route
+from helmeff_ray.registry import default_dialect, dialect_of_route, dialects
 
 Presets = Callable[[str], DictConfig]
 
@@ -71,9 +71,10 @@ def _adapt_to_url(defaults: DictConfig, preset: DictConfig, url: SplitResult) ->
     """The preset's key stays on the preset's host, and the URL's path may name another dialect."""
     if not _is_on_host_of(preset, url):
         defaults.key_env = None
+    own_dialect = dialects().get(preset.get("backend"), default_dialect())
     if routed := dialect_of_route(url.path):
         defaults.backend = routed.name
-    elif _OPENAI_COMPATIBLE_PATH.search(url.path) and preset.get("backend") in ("gemini", "anthropic"):
+    elif _OPENAI_COMPATIBLE_PATH.search(url.path) and not own_dialect.openai_compatible:
         defaults.backend = default_dialect().name
 
 

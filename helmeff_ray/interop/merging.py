@@ -210,7 +210,7 @@ def _stated(values: dict[str, Any]) -> dict[str, Any]:
 def _facts(record: TargetRecord) -> dict[str, Any]:
     """What must agree, where both of two files say it."""
     found = {name: (record.environment or {}).get(name) for name in ("device", "dtype", "gpus")}
-    return _stated(found | record.engine_settings | record.limits.model_dump())
+    return _stated(found | record.limits.model_dump()) | record.engine_settings  # There, None means "off".
 
 
 def _differences(earlier: TargetRecord, later: TargetRecord) -> list[str]:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from helmeff_ray import units
 from helmeff_ray.interop.imported import ImportedStage
 from helmeff_ray.serving.calibration.calibrate import calibrate
+from helmeff_ray.serving.stage_checks import why_spoilt
 from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
 from helmeff_ray.store.manifest import ServerLimits, TargetRecord
 from helmeff_ray.store.schema import SUCCEEDED
@@ -33,8 +34,7 @@ _CELL = ["requested_prompt_tokens", "requested_output_tokens", "completions", "c
 def stages_disagree(ours: Stages, theirs: Stages, limits: ServerLimits) -> str | None:
     """How they do, in words."""
     one, other = (
-        {name: stage for name, stage in stages.items() if stage.rows is not None and not stage.record.client_limited}
-        for stages in (ours, theirs)
+        {name: stage for name, stage in stages.items() if _shows_the_server(stage)} for stages in (ours, theirs)
     )
     if not (one and other):
         return None
@@ -45,6 +45,10 @@ def stages_disagree(ours: Stages, theirs: Stages, limits: ServerLimits) -> str |
     # Only the run with the heavier load has met the server's limits, so it must predict the other.
     heavier, lighter = (one, other) if _most_in_flight(shown[0]) >= _most_in_flight(shown[1]) else (other, one)
     return _mispredicted(heavier, lighter, limits)
+
+
+def _shows_the_server(stage: ImportedStage) -> bool:
+    return stage.rows is not None and not stage.record.client_limited and not why_spoilt(stage.record, stage.rows)
 
 
 def _figures(name: str, stage: ImportedStage) -> dict[str, Any]:

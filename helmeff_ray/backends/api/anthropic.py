@@ -52,6 +52,7 @@ SPEC = DialectSpec(
     route="/messages",
     several_completions=False,
     may_force_length=False,
+    openai_compatible=False,
     own_host="api.anthropic.com",
     # Servers that copy this API may know only its older header.
     key_header_elsewhere="x-api-key",

@@ -50,4 +50,4 @@ class Gemini:
             reply.output_tokens = (usage.get("candidatesTokenCount") or 0) + (reply.reasoning_tokens or 0)
 
 
-SPEC = DialectSpec("gemini", Gemini(), route="/models", may_force_length=False)
+SPEC = DialectSpec("gemini", Gemini(), route="/models", openai_compatible=False, may_force_length=False)
