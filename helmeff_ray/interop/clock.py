@@ -1,7 +1,7 @@
 """A column of times, in whatever form a trace keeps them, becomes seconds. A unit is never guessed."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.columns import Column, column_flag, plain
+from helmeff_ray.interop.columns import Column, candidates, column_flag, named, plain
 from helmeff_ray.interop.tabular.reader import Mask, RequestTable
 from helmeff_ray.interop.tabular.values import BLANK_WORDS, read_cells
 
@@ -30,6 +30,9 @@ TIME_COLUMNS = (
     # With it, `--column` can say that a column is in milliseconds.
     Column("arrival_ms", str, may_be_nested=False),
 )
+# A table of counts names its periods so. Two of them, such as a date and an hour, are halves of one time.
+_PERIOD_HEADINGS = ("time", "minute", "hour", "date", "day")
+_MORE_HEADINGS = ("starting_at", "bucket_start", "window_start", "period_start", "create_time")
 
 PER_SECOND = {"seconds": 1.0, "milliseconds": 1e3, "microseconds": 1e6, "nanoseconds": 1e9}
 _UNIT_WORDS = {
@@ -42,6 +45,11 @@ _UNIT_WORDS = {
 _EPOCH_S = (1e9, 4e9)
 _ANY_NUMBER = Column("arrival_s", float, least=-1e19, most=1e19, may_be_blank=False)
 _ISO_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d([ T]+\d|$)")
+# As a spreadsheet saves a date: 31.05.2024, 31/05/2024 or 5/31/24.
+_LOCAL_DATE = re.compile(r"\d\d?([./-])\d\d?\1(\d{4}|\d\d)(,? |$)")
+_TIMES_OF_DAY = ("", "%H:%M", "%H:%M:%S", "%I:%M %p", "%I:%M:%S %p")
+# A spreadsheet's own numbers for the years 2020 to 2050, which count days.
+_SERIAL_DATES = (43_831, 54_789)
 _DURATION = r"^-?\d+ (s|ms|us|ns)$"
 # A column under such a heading numbers periods of this many seconds.
 _PERIODS = {"day": 86_400, "hour": 3600, "minute": 60}
@@ -67,6 +75,11 @@ def unit_in(heading: str) -> str | None:
     return _UNIT_WORDS.get(words[-1].lower()) if words else None
 
 
+def find_arrivals(headings: Sequence[str]) -> list[int]:
+    usual = candidates(headings, TIME_COLUMNS[0], {})
+    return usual or named(headings, _MORE_HEADINGS) or named(headings, _PERIOD_HEADINGS)
+
+
 def time_column(table: RequestTable) -> str | None:
     return next((name for name in ("arrival_ms", "arrival_s") if name in table.headings), None)
 
@@ -82,6 +95,8 @@ def read_times(
     first = cells[0].as_py()
     if _ISO_DATE.match(first):
         return Times(_date_times(table, heading, cells, rows), f"{heading!r} is read as dates and times")
+    if (date := _LOCAL_DATE.match(first)) and (local := _local_times(cells, date)) is not None:
+        return Times(local, f"{heading!r} is read as dates and times")
     if re.fullmatch(_DURATION, first):
         # As the reader writes a Parquet file's or a DataFrame's durations.
         cells, heading = pc.replace_substring_regex(cells, r" \w+$", ""), f"{heading} {first.split()[1]}"
@@ -117,14 +132,14 @@ def _has_lost_digits(seconds: NDArray[np.float64], cells: pa.Array) -> bool:
 
 
 def _unit(table: RequestTable, heading: str, values: NDArray[np.float64], stated: str | None) -> tuple[str, str]:
-    named = unit_in(heading)
+    own = unit_in(heading)
     least, most = _EPOCH_S
     by_size = [unit for unit, per in PER_SECOND.items() if least * per <= values.min() and values.max() <= most * per]
-    if named:
+    if own:
         # Counted from a machine's start, small units look like larger ones since 1970. The reverse cannot be.
-        if by_size and PER_SECOND[by_size[0]] > PER_SECOND[named]:
-            raise InputError(f"{table.path}: {heading!r} holds {by_size[0]} since 1970, and not {named}. Rename it.")
-        return named, ""
+        if by_size and PER_SECOND[by_size[0]] > PER_SECOND[own]:
+            raise InputError(f"{table.path}: {heading!r} holds {by_size[0]} since 1970, and not {own}. Rename it.")
+        return own, ""
     if stated == "milliseconds":
         return stated, ""
     if by_size:
@@ -139,9 +154,12 @@ def _unit(table: RequestTable, heading: str, values: NDArray[np.float64], stated
         return "seconds", ", as in Vidur's traces"
     if stated:
         return stated, ""
+    may_be_dates = _SERIAL_DATES[0] <= values.min() and values.max() <= _SERIAL_DATES[1]
     raise InputError(
         f"{table.path}: {heading!r} could be in seconds or milliseconds. "
         f"Say which: {column_flag('arrival_s', heading)} or {column_flag('arrival_ms', heading)}."
+        + " If they are a spreadsheet's dates, format them as yyyy-mm-dd hh:mm:ss and save it again."
+        * bool(may_be_dates)
     )
 
 
@@ -163,6 +181,20 @@ def _date_times(table: RequestTable, heading: str, cells: pa.Array, rows: NDArra
         if (moments[-1].tzinfo is None) != (moments[0].tzinfo is None):
             raise table.error_at(int(row), f"{heading} names its zone in some rows only. Give all of them one")
     return np.array([moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() for moment in moments])
+
+
+def _local_times(cells: pa.Array, date: re.Match[str]) -> NDArray[np.float64] | None:
+    """None if a cell cannot be read, or if the gaps between the times depend on whether the day comes first."""
+    mark, year = date[1], "%Y" if len(date[2]) == 4 else "%y"
+    texts = pc.replace_substring(cells, ",", "").dictionary_encode()
+    readings = []
+    for order in [("%d", "%m")] + [("%m", "%d")] * (mark != "."):
+        formats = [f"{mark.join((*order, year))} {time}".strip() for time in _TIMES_OF_DAY]
+        moments = pc.coalesce(*(pc.strptime(texts.dictionary, one, "s", error_is_null=True) for one in formats))
+        if not moments.null_count:
+            readings.append(moments.cast(pa.int64()).take(texts.indices).to_numpy().astype(np.float64))
+    agree = len(readings) == 2 and np.ptp(readings[0]) and not np.ptp(readings[0] - readings[1])
+    return readings[0] if len(readings) == 1 or agree else None
 
 
 def tick_of(seconds: NDArray[np.float64]) -> float:

@@ -1,7 +1,7 @@
 """A table's requests as traffic to be replayed or simulated, with their arrival times if it has them."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,26 +10,24 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.clock import TIME_COLUMNS, LostDigits, period_text, read_times, time_column, trace_tick
-from helmeff_ray.interop.columns import Column, candidates, named, plain
+from helmeff_ray.interop.clock import (
+    TIME_COLUMNS,
+    LostDigits,
+    find_arrivals,
+    period_text,
+    read_times,
+    time_column,
+    trace_tick,
+)
+from helmeff_ray.interop.columns import Column, plain
 from helmeff_ray.interop.tabular.in_memory import InMemory
 from helmeff_ray.interop.tabular.reader import RequestTable
 from helmeff_ray.interop.workload_table import Requests, read_requests
 from helmeff_ray.sweep.traffic import Traffic
 
-# A table of counts names its periods so. Two of them, such as a date and an hour, are halves of one time.
-_PERIOD_HEADINGS = ("time", "minute", "hour", "date", "day")
-_MORE_HEADINGS = ("starting_at", "bucket_start", "window_start", "period_start", "create_time")
-_ARRIVAL, _ARRIVAL_MS = TIME_COLUMNS
-
-
-def _find_arrivals(headings: Sequence[str]) -> list[int]:
-    return candidates(headings, _ARRIVAL, {}) or named(headings, _MORE_HEADINGS) or named(headings, _PERIOD_HEADINGS)
-
-
 _COLUMNS = (
-    replace(_ARRIVAL, find=_find_arrivals),
-    _ARRIVAL_MS,
+    replace(TIME_COLUMNS[0], find=find_arrivals),
+    TIME_COLUMNS[1],
     Column("end_time", str, ("ending_at", "bucket_end", "window_end", "period_end"), may_be_nested=False),
     Column("stage", str, may_be_nested=False),
 )

@@ -13,7 +13,17 @@ from numpy.typing import NDArray
 from helmeff_ray.analysis.prices.workload import Workload
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop import conversations, usage
-from helmeff_ray.interop.columns import BATCH_SIZE, MOST_TOKENS, Column, candidates, column_flag, ending_in, named
+from helmeff_ray.interop.clock import find_arrivals
+from helmeff_ray.interop.columns import (
+    BATCH_SIZE,
+    MOST_TOKENS,
+    Column,
+    candidates,
+    column_flag,
+    ending_in,
+    named,
+    plain,
+)
 from helmeff_ray.interop.tabular.in_memory import InMemory
 from helmeff_ray.interop.tabular.reader import Mask, RequestTable, count_required, open_table, read_table
 from helmeff_ray.interop.tabular.values import BLANK_WORDS, FALSE_WORDS, TRUE_WORDS
@@ -24,13 +34,15 @@ _MOST_REQUESTS_A_ROW = 2_000_000_000
 _MOST_SUMMED_TOKENS = 10**15
 # Beyond these, the typical row is far more likely a sum than one request.
 _LONGEST_USUAL_PROMPT, _LONGEST_USUAL_OUTPUT = 1_000_000, 32_768
+# Sums that leave a request fewer tokens than these are far more likely its own lengths.
+_SHORTEST_USUAL_PROMPT, _SHORTEST_USUAL_OUTPUT = 20, 5
 _COUNT = Column(
     "count",
     int,
     ("counts", "cnt", "requests", "num_requests", "n_requests", "num_reqs", "n_reqs", "reqs", "number_of_requests",
      "request_count", "requests_count", "req_count", "calls", "num_calls", "n_calls", "call_count", "queries",
      "num_queries", "query_count", "occurrences", "frequency", "freq", "repeat_count", "repeats", "repetitions",
-     "multiplicity", "quantity", "qty", "weight"),
+     "multiplicity", "quantity", "qty", "weight", "api_calls", "llm_calls"),
     may_be_blank=False,
     most=_MOST_REQUESTS_A_ROW,
     may_be_nested=False,
@@ -52,6 +64,12 @@ _MISS_WORDS = FALSE_WORDS | BLANK_WORDS | {"miss", "semantic miss", "refresh", "
 _CALL_TYPE = Column("call_type", str, may_be_nested=False)
 # LiteLLM's calls that generate no text.
 _OTHER_CALLS = "embed|rerank|image|transcription|speech|moderation|mcp|search|ocr"
+# Claude Code's streamed output ends with a line that sums up the messages before it.
+_SESSION_TURNS = Column(
+    "session_turns", int, find=lambda headings: named(headings, ["num_turns"]) if "subtype" in headings else []
+)
+# A spreadsheet keeps six digits of a long number, so that different ids become equal.
+_ROUNDED_ID = r"^(\d([.,]\d+)?[eE]\+\d+|\d{6}0{6,})$"
 _ID_HEADINGS = ("request_id", "response_id", "message_id", "completion_id")
 # A bare `id` may be a user's or a row's, unless it looks like a provider's.
 _PROVIDERS_ID = "^(msg_|resp_|chatcmpl-|cmpl-|gen-)"
@@ -102,7 +120,9 @@ def read_requests(origin: Path | InMemory, chosen: Mapping[str, str], more_colum
     if not len(lengths):
         advice = " To pass over a column, give it no heading, as in --column status=" * bool(table.failures.evidence)
         raise InputError(f"{table.path} has no request: {'; '.join(notes)}.{advice}")
-    lengths, rows = _counted(table, lengths, rows, are_totals, chosen, notes)
+    if "count" in table.headings and not are_totals:
+        are_totals = _are_sums(table, lengths, rows, chosen)
+    lengths, rows = _counted(table, lengths, rows, are_totals, notes)
     if lengths.cached_tokens is not None or named(table.source.headings, ["hash_ids"]):
         lengths = replace(lengths, shares_prefixes=True)
     return Requests(table, lengths, rows, are_totals, notes)
@@ -162,11 +182,11 @@ def _read_table(
         headings, ["total_tokens"]
     ):
         tokens = [replace(column, required=column.name == "prompt_tokens") for column in tokens]
-    if are_totals:
+    if are_totals or found(_COUNT):
         tokens = [replace(column, most=_MOST_SUMMED_TOKENS) for column in tokens]
     # In a usage API, `batch` says whether the Batch API was used.
     batch_size = replace(BATCH_SIZE, aliases=()) if are_totals else BATCH_SIZE
-    own = (batch_size, _COUNT, _TOTAL_REQUESTS, _COMPLETIONS, _CACHE_HIT, _CALL_TYPE, _REQUEST_ID)
+    own = (batch_size, _COUNT, _TOTAL_REQUESTS, _COMPLETIONS, _CACHE_HIT, _CALL_TYPE, _SESSION_TURNS, _REQUEST_ID)
     return read_table(origin, [*tokens, *own, *more_columns], chosen, source), are_totals
 
 
@@ -185,6 +205,10 @@ def _reached_a_model(table: RequestTable, notes: list[str]) -> Mask:
     if "call_type" in table.headings:
         is_other = pc.match_substring_regex(table.values["call_type"], _OTHER_CALLS, ignore_case=True)
         reasons["as calls that generate no text, such as embeddings"] = is_other.fill_null(False).to_numpy()
+    if "session_turns" in table.headings and "total_requests" not in table.headings:
+        advice = column_flag("total_requests", table.headings["session_turns"])
+        reason = f"as a session's totals (for a log of those alone, pass {advice})"
+        reasons[reason] = table.values["session_turns"].is_valid().to_numpy()
     skipped = np.zeros(len(table.values), bool)
     for reason, rows in reasons.items():
         if count := int((rows & ~skipped).sum()):
@@ -212,7 +236,10 @@ def _merge_repeated_lines(
     table: RequestTable, lengths: Traffic, kept: Mask, chosen: Mapping[str, str], notes: list[str]
 ) -> Traffic:
     """Lines with the same ids and prompt are one request, logged block by block. All but its first leave `kept`."""
-    ids = dict(table.copies.get("request_id", {}))
+    ids = {
+        heading: pc.if_else(pc.match_substring_regex(values, _ROUNDED_ID), None, values)
+        for heading, values in table.copies.get("request_id", {}).items()
+    }
     for heading in [heading for heading in ids if named([heading], ["id"]) and "request_id" not in chosen]:
         ids[heading] = pc.if_else(pc.match_substring_regex(ids[heading], _PROVIDERS_ID), ids[heading], None)
     if not ids or {"count", "total_requests"} & table.headings.keys():
@@ -242,12 +269,35 @@ def _merge_repeated_lines(
     return replace(lengths, output_tokens=output_tokens)
 
 
+def _are_sums(table: RequestTable, lengths: Traffic, rows: NDArray[np.intp] | slice, chosen: Mapping[str, str]) -> bool:
+    """Whether the tokens beside a count are sums, as on a dashboard. Raises where they could be either."""
+    heading, counts = table.headings["count"], table.values["count"].fill_null(0).to_numpy()[rows]
+    prompts, outputs = lengths.prompt_tokens, lengths.output_tokens
+    says_mean = re.search("avg|average|mean|median", plain(table.headings.get("prompt_tokens", "")))
+    if "count" in chosen or "messages" in table.headings or says_mean or (prompts < counts).any():
+        return False
+    headings = table.source.headings
+    is_dated = any(plain(headings[index]) != "arrivals" for index in find_arrivals(headings))
+    are_huge = np.mean(((prompts > _LONGEST_USUAL_PROMPT) | (outputs > _LONGEST_USUAL_OUTPUT)) & (counts > 1)) > 1 / 2
+    if are_huge and is_dated:
+        return True
+    could_be = (
+        (counts > 1) & (prompts / counts >= _SHORTEST_USUAL_PROMPT) & (outputs / counts >= _SHORTEST_USUAL_OUTPUT)
+    )
+    # Sums hardly ever repeat, and the lengths of a mix do.
+    if are_huge or (is_dated and could_be.mean() > 1 / 2 and len(np.unique(prompts)) > max(len(prompts) / 2, 2)):
+        raise InputError(
+            f"{table.path}: its tokens look like sums over {heading!r}. If they are, pass "
+            f"{column_flag('total_requests', heading)}; if each request has them, {column_flag('count', heading)}."
+        )
+    return False
+
+
 def _counted(
     table: RequestTable,
     lengths: Traffic,
     rows: NDArray[np.intp] | slice,
     are_totals: bool,
-    chosen: Mapping[str, str],
     notes: list[str],
 ) -> tuple[Traffic, NDArray[np.intp] | slice]:
     name = "total_requests" if are_totals and "total_requests" in table.headings else "count"
@@ -255,18 +305,18 @@ def _counted(
         return lengths, rows
     heading, counts = table.headings[name], table.values[name].fill_null(0).to_numpy()[rows].astype(np.int64)
     rows = np.arange(len(table.values))[rows]
-    could_be_sums = lengths.prompt_tokens >= counts
+    longest = np.maximum(lengths.prompt_tokens, lengths.output_tokens)
     if not are_totals:
-        is_huge = (lengths.prompt_tokens > _LONGEST_USUAL_PROMPT) | (lengths.output_tokens > _LONGEST_USUAL_OUTPUT)
-        if name not in chosen and could_be_sums.all() and np.mean(is_huge & (counts > 1)) > 1 / 2:
-            raise InputError(
-                f"{table.path}: its tokens look like sums over {heading!r}. If they are, pass "
-                f"{column_flag('total_requests', heading)}; if each request has them, {column_flag(name, heading)}."
+        if longest.max() > MOST_TOKENS:
+            raise table.error_at(
+                int(rows[longest.argmax()]),
+                f"a request has at most {MOST_TOKENS:,} tokens of prompt or output. If its tokens are sums, pass "
+                + column_flag("total_requests", heading),
             )
         notes.append(f"{heading!r} is read as the number of requests that each have a row's lengths")
         return replace(lengths, counts=counts), rows
 
-    unlikely = ~could_be_sums | (np.maximum(lengths.prompt_tokens, lengths.output_tokens) / counts > MOST_TOKENS)
+    unlikely = (lengths.prompt_tokens < counts) | (longest / counts > MOST_TOKENS)
     if unlikely.any():
         raise table.error_at(
             int(rows[unlikely.argmax()]),

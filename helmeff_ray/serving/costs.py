@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.serving.capacity import Capacity
@@ -18,13 +19,14 @@ class MeanRequest:
     prompt_tokens: float
     output_tokens: float
     traffic: Traffic
+    # A request that the server refuses arrives like any other, but brings no tokens and saves no API's bill.
+    served: NDArray[np.bool_] | bool
 
     @classmethod
-    def of(cls, lengths: Traffic) -> Self:
-        prompt, output = (
-            float(np.average(part, weights=lengths.counts)) for part in (lengths.prompt_tokens, lengths.output_tokens)
-        )
-        return cls(prompt, output, lengths)
+    def of(cls, lengths: Traffic, served: NDArray[np.bool_] | bool = True) -> Self:
+        parts = (lengths.prompt_tokens, lengths.output_tokens)
+        prompt, output = (float(np.average(part * served, weights=lengths.counts)) for part in parts)
+        return cls(prompt, output, lengths, served)
 
     @property
     def tokens(self) -> float:
@@ -37,7 +39,7 @@ class MeanRequest:
         traffic = self.traffic
         cache = [0 if tokens is None else tokens for tokens in (traffic.cached_tokens, traffic.cache_write_tokens)]
         each_usd = rates.token_price.of(traffic.prompt_tokens, traffic.output_tokens, *cache)
-        return float(np.average(each_usd, weights=traffic.counts))
+        return float(np.average(each_usd * self.served, weights=traffic.counts))
 
     def per_million(self, usd: float | None, suffix: str = "") -> dict[str, float | None]:
         """The whole cost of one request, spread over all its tokens, and over its output alone."""

@@ -10,7 +10,7 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.serving import costs
 from helmeff_ray.serving.capacity import Capacity, Goal, capacity_of
 from helmeff_ray.serving.peak import LEAST_TRACE_S, Peak, duration_of
-from helmeff_ray.serving.simulation import doubted, server_of
+from helmeff_ray.serving.simulation import doubted, server_of, too_long
 from helmeff_ray.sweep.traffic import Traffic
 from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.check_command import check_command
@@ -53,20 +53,18 @@ def capacity(
     def rates_of(one: servers.StoredTarget) -> Rates:
         return price_lists[one.run_dir](one.model)
 
-    request = costs.MeanRequest.of(traffic)
-    apis = [(one.name, usd) for one in everyone if (usd := request.usd_by_the_token(rates_of(one))) is not None]
+    apis = [(one.name, rates_of(one)) for one in everyone]
     duration_s = duration_of(traffic)
     if duration_s is None and traffic.arrival_s is not None:
         warn_once([("workload", f"its times span under {LEAST_TRACE_S:g} s, too little for a peak; give --rate")])
     mean_rates: list[float | None] = list(dict.fromkeys(map(float, asked_rates)))
     mean_rates = mean_rates or [duration_s and len(traffic) / duration_s]
-    cheapest_api = min(apis, key=lambda api: api[1], default=None)
-    demands = [_Demand(goal, traffic, request, mean_rate, duration_s, cheapest_api) for mean_rate in mean_rates]
+    demands = [_Demand(goal, traffic, mean_rate, duration_s, apis) for mean_rate in mean_rates]
 
     rows, notes = [], list[tuple[str, str | None]]()
     for one in targets:
         found = capacity_of(one.calibration, traffic, goal, constant) if one.calibration.holds else None
-        if found is None and request.usd_by_the_token(rates_of(one)) is None:
+        if found is None and rates_of(one).token_price is None:
             notes.append((one.name, f"not simulated: {one.calibration.problem}"))
             if not one.record.stages:
                 continue
@@ -98,13 +96,12 @@ def _goal(first_token_s: float | None, token_s: float | None, percentile: float)
 class _Demand:
     goal: Goal
     traffic: Traffic
-    request: costs.MeanRequest
     # As given, or that of the whole trace.
     mean_rate: float | None
     # Of a trace that is sized for its peak.
     duration_s: float | None
-    # The cheapest that is priced by the token, and its price of one request.
-    api: tuple[str, float] | None
+    # Every target's rates, of which those by the token are the alternatives to a replica.
+    apis: list[tuple[str, Rates]]
 
     def row(
         self, target: servers.StoredTarget, found: Capacity | None, rates: Rates, command: str | None
@@ -118,19 +115,23 @@ class _Demand:
         if found and found.max_rate and peak and replicas is None:
             problem = "a stretch of the trace misses the SLO even on idle servers. More replicas do not help"
         times = found.times if found else (None, None)
+        served = ~too_long(server_of(target.calibration), self.traffic) if found and found.max_rate else True
+        request = costs.MeanRequest.of(self.traffic, served)
+        bills = [(name, usd) for name, own in self.apis if (usd := request.usd_by_the_token(own)) is not None]
+        cheapest_api = min(bills, key=lambda bill: bill[1], default=None)
         return {
             "target": target.name,
             "device": target.model.device,
             **{name: getattr(found, name, None) for name in _OF_A_REPLICA},
-            **costs.unit_costs(found, rates, self.request),
+            **costs.unit_costs(found, rates, request),
             "rate": rate,
             "rate_is_peak": peak is not None,
             "replicas": replicas,
             "replicas_low": fewest,
             "replicas_high": most,
-            **costs.fleet_costs(self.mean_rate, replicas, rates, self.request),
+            **costs.fleet_costs(self.mean_rate, replicas, rates, request),
             "gpus_per_replica": rates.gpus,
-            **costs.break_even(found, rates, self.request, self.api, peak_to_mean),
+            **costs.break_even(found, rates, request, cheapest_api, peak_to_mean),
             "percentile": float(self.goal.percentile),
             **{
                 name: seconds if seconds and math.isfinite(seconds) else None

@@ -49,6 +49,19 @@ def test_times_are_sorted_from_zero_and_their_unit_is_said(read, heading, times,
     assert said in notes
 
 
+@pytest.mark.parametrize(
+    "times",
+    [
+        ("31.01.2024 23:59", "01.02.2024 00:01"),
+        ("31/01/24 23:59:00", "01/02/24 00:01:00"),
+        ("1/31/2024 11:59 PM", "2/1/2024 12:01 AM"),
+        ("3/4/2024 9:59", "3/4/2024 10:01"),
+    ],
+)
+def test_a_spreadsheets_dates_are_read_where_the_order_is_clear_or_does_not_matter(read, times):
+    assert list(read(timed("timestamp", *times))[0].arrival_s) == [0, 120]
+
+
 def test_mooncake_counts_milliseconds_and_a_look_alike_is_not_guessed(read):
     records = [{"timestamp": ms, "input_length": 9, "output_length": 2, "hash_ids": [1]} for ms in (0, 1500)]
     traffic, notes = read("\n".join(map(json.dumps, records)))
@@ -78,6 +91,8 @@ def test_counts_become_requests_beside_times_only(read):
         (timed("arrival_s", 1700000000000, 1700000002500), "holds milliseconds since 1970"),
         (timed("arrival_s", 1, ""), "line 3: arrival_s is blank"),
         (timed("timestamp", "01/02/2024 10:00"), "line 2: timestamp '01/02/2024 10:00' is unclear"),
+        (timed("timestamp", "01/02/2024 10:00", "01/03/2024 10:00"), "is unclear"),
+        (timed("timestamp", 45939.37, 45939.38), "format them as yyyy-mm-dd"),
         (timed("timestamp", "2024-01-02 10:00:00", "2024-01-02 10:00:01Z"), "line 3: timestamp names its zone"),
         ("stage,arrival_s,isl,osl\na,0,1,1\nb,0,1,1", "has 2 stages"),
         ("arrival_s,isl,osl,count\n0,1,1,2000000000", "more than 50,000,000 requests"),

@@ -65,6 +65,7 @@ SHAPES = [
     # Here the total shows that reasoning comes on top.
     {"usage": CHAT | {"completion_tokens": 80, "completion_tokens_details": {"reasoning_tokens": 20}}},
 ]
+BY_MINUTE = "minute,Requests,Input Tokens,Output Tokens\n0,5,4000,500\n1,7,7250,800\n2,9,8250,1100"
 
 
 @pytest.fixture
@@ -131,6 +132,10 @@ def test_a_log_may_mix_providers(read):
         ("isl,osl,cached\n9,5,4", "neither a hit nor a miss", {"cached_tokens": "cached"}, (1, 9, 4, 5)),
         ("isl,osl,n\n9,5,4", "one completion", {"count": "n"}, (4, 36, 0, 20)),
         ("isl,osl,calls\n900000,70000,700", "look like sums", {"total_requests": "calls"}, (700, 900000, 0, 70000)),
+        (BY_MINUTE, "look like sums", {"total_requests": "Requests"}, (21, 19_500, 0, 2400)),
+        (BY_MINUTE, "look like sums", {"count": "Requests"}, (21, 145_000, 0, 18_000)),
+        ("isl,osl,calls\n20000000,90,9", "look like sums", {"total_requests": "calls"}, (9, 20_000_000, 0, 90)),
+        ("isl,osl,calls\n20000000,90,9\n9,5,1", "at most", {"total_requests": "calls"}, (10, 20_000_009, 0, 95)),
         ("isl,osl,total_requests\n9,5,70", "cannot be sums", {"count": "total_requests"}, (70, 630, 0, 350)),
         ("request_id,isl,osl\n0,9,5\n0,9,5", "line 3: it repeats", {"request_id": ""}, (2, 18, 0, 10)),
     ],
@@ -157,6 +162,8 @@ def test_totals_are_shared_out_exactly_and_spread_over_their_bucket(read):
 
     daily = "date,prompt_tokens,completion_tokens,api_requests,successful_requests\n2026-03-01,800,90,12,10"
     assert read(daily) == read("total_input_tokens,total_output_tokens,requests\n800,90,10") == (10, 800, 0, 90)
+    assert read("date,api_calls,isl,osl\n2026-03-01,9000,20000000,700000") == (9000, 20_000_000, 0, 700_000)
+    assert read("minute,requests,isl,osl\n0,5,4000,500\n1,7,4000,500\n2,9,4000,500") == (21, 84_000, 0, 10_500)
     with pytest.raises(InputError, match="does not say of how many requests"):
         read([{"starting_at": "a", "ending_at": "b", "results": [{"input_tokens": 9, "output_tokens": 9}]}])
 
@@ -169,6 +176,15 @@ def test_the_lines_of_one_message_are_one_request(read):
     lines = [line("a", 10, 1), line("b", 10, 4), line("a", 10, 30), subagent, line(None, 5, 1), line(None, 5, 1)]
     assert read(lines) == (4, 30, 0, 36)
     assert read("id,isl,osl\nann,9,5\nann,9,5\nchatcmpl-1,1,1\nchatcmpl-1,1,1") == (3, 19, 0, 11)
+    assert read("request_id,isl,osl\n1.23457E+17,9,5\n1.23457E+17,9,5") == (2, 18, 0, 10)
+    session = {"type": "result", "subtype": "success", "num_turns": 4}
+    session["usage"] = {"input_tokens": 30, "output_tokens": 36}
+    assert read([*lines, session]) == read([session], total_requests="num_turns") == (4, 30, 0, 36)
+
+
+def test_a_response_that_reached_its_token_limit_was_served(read):
+    cut_short = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}, "usage": RESPONSES}
+    assert read([cut_short, {"status": "failed", "usage": RESPONSES}]) == (1, 1000, 600, 100)
 
 
 def test_a_gateways_lines_that_reached_no_model_are_skipped(read):

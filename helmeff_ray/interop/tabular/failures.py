@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -62,6 +62,11 @@ def _by_status(text: str) -> Status | None:
     if text in ("1", "1.0"):
         return None  # A flag's success, or an exit code's failure.
     return _known_status(text) or Status.ERROR
+
+
+def _by_response_status(text: str) -> Status | None:
+    # In OpenAI's Responses API, this is a reply that reached its token limit. It was served and billed.
+    return Status.OK if text == "incomplete" else _by_status(text)
 
 
 def _by_error(text: str) -> Status:
@@ -147,6 +152,8 @@ def locate_signals(headings: Sequence[str], chosen: Mapping[str, str], where: st
     found: dict[int, Signal] = {}
     spoken_for = {index for choice in chosen.values() for index in as_chosen(headings, choice)}
     for signal in SIGNALS:
+        if signal.name == "status" and any("incomplete_details" in heading for heading in headings):
+            signal = replace(signal, verdict=_by_response_status)
         if signal.name in chosen:
             choice = chosen[signal.name]
             positions = as_chosen(headings, choice) + _inside(headings, {plain(choice.rpartition(".")[2])} - {""})
