@@ -118,7 +118,8 @@ def test_there_is_no_rate_for_traffic_that_the_context_cannot_hold(probe_run, tm
     # The tokens of a request that is refused do not make the others cheaper.
     stray = [{"isl": 990, "osl": 10, "count": 999}, {"isl": 900_000, "osl": 10, "count": 1}]
     (row,) = sized(run_dir, stray, target="m", gpu_usd_per_hour=3.6)
-    assert row["usd_per_million_tokens"] == pytest.approx(1e6 * 0.001 * row["gpus_per_replica"] / (row["max_rate"] * 999))
+    usd_per_s, tokens_per_s = 0.001 * row["gpus_per_replica"], 999 * row["max_rate"]
+    assert row["usd_per_million_tokens"] == pytest.approx(1e6 * usd_per_s / tokens_per_s)
     (stage,) = helmeff_ray.simulate(run_dir, target="m", workload=mix(200), rate=1, seconds=50).to_pylist()
     assert (stage["failed"], stage["first_token_p95_s"]) == (10, None)
 

@@ -1,9 +1,11 @@
 """CSV and TSV, split by Arrow, below any title and without blank rows or repeated headers."""
 
+import atexit
 import csv
 import io
 import itertools
 import re
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -30,6 +32,8 @@ _TOTAL_SPELLINGS = [
     for spelling in (word, word.upper(), word.title(), word.capitalize())
     for colon in ("", ":")
 ]
+# Arrow's reading thread needs the GIL to free the text, and aborts the process if Python is already shutting down.
+atexit.register(time.sleep, 0.02)
 
 
 class _Header(NamedTuple):
