@@ -6,9 +6,9 @@ python -m benchmarks.planning
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 
+from benchmarks.releases import checkout_of
 from tests.support.commands import ROOT
 
 RELEASE = "d06fc2f"
@@ -23,9 +23,7 @@ def plan_s(checkout):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as released:
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, capture_output=True).stdout
-        subprocess.run(["tar", "--extract"], cwd=released, input=archive, check=True)
+    with checkout_of(RELEASE) as released:
         rounds = [(plan_s(released), plan_s(ROOT)) for _ in range(ROUNDS)]
     released_s, now_s = map(statistics.median, zip(*rounds, strict=True))
     print(

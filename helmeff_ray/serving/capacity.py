@@ -9,7 +9,7 @@ import numpy as np
 from helmeff_ray import units
 from helmeff_ray.serving.calibration.calibrate import Calibration
 from helmeff_ray.serving.play import serve
-from helmeff_ray.serving.scheduler import Usage
+from helmeff_ray.serving.replica import Usage
 from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.simulation import (
     beyond_reach,
@@ -150,8 +150,8 @@ def _tightest(goal: Goal, requests: Requests) -> str:
 
 def _bottleneck(usage: Usage, limited_by: str) -> str:
     # A full batch makes requests wait, but makes no token slower.
-    if limited_by != "token_s" and max(usage.cache_full_s, usage.seats_full_s) > _BINDING_SHARE * usage.busy_s:
-        return "KV cache" if usage.cache_full_s > usage.seats_full_s else "sequences"
+    if limited_by != "token_s" and max(usage.cache_full_s, usage.batch_full_s) > _BINDING_SHARE * usage.busy_s:
+        return "KV cache" if usage.cache_full_s > usage.batch_full_s else "sequences"
     return "prefill" if limited_by == "first_token_s" or usage.prefill_s > usage.decoding_s else "decoding"
 
 

@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
 from helmeff_ray.analysis.fits.samples import Floats
-from helmeff_ray.serving.scheduler import Scheduler, Usage
+from helmeff_ray.serving.clock import ClosedLoop, OpenLoop, run
+from helmeff_ray.serving.replica import Replica, Usage
+from helmeff_ray.serving.routers import ROUTERS
+from helmeff_ray.serving.scheduler import Request
 from helmeff_ray.serving.server import Delay, Server
 from helmeff_ray.serving.stage_summary import GOLDEN, Requests
 from helmeff_ray.sweep.traffic import Traffic
@@ -20,8 +24,8 @@ class Served:
     arrival_s: Floats
     first_token_at: Floats
     ended_at: Floats
-    first_company: Floats
-    last_company: Floats
+    batch_at_first_token: Floats
+    batch_at_end: Floats
     usages: list[Usage]
 
     def as_seen(self, delay: Delay) -> Requests:
@@ -31,8 +35,8 @@ class Served:
         # Its median is 0, and it takes away no more than half of a wait.
         scatter_s = np.maximum(-delay.scatter_s * np.log(2 * shares), -first_s / 2)
         lag_s = delay.request_s + delay.prompt_token_s * prompts + scatter_s
-        first_token_s = first_s + lag_s + delay.sequence_s * self.first_company
-        runtime_s = self.ended_at - self.arrival_s + lag_s + delay.sequence_s * self.last_company
+        first_token_s = first_s + lag_s + delay.sequence_s * self.batch_at_first_token
+        runtime_s = self.ended_at - self.arrival_s + lag_s + delay.sequence_s * self.batch_at_end
         outputs = self.traffic.output_tokens.astype(float)
         runtime_s = np.where(outputs > 1, np.maximum(runtime_s, first_token_s), first_token_s)
         ok = ~np.isnan(runtime_s)
@@ -40,31 +44,31 @@ class Served:
 
 
 def serve(
-    server: Server, traffic: Traffic, concurrency: int | None = None, replicas: int = 1, until_s: float = math.inf
+    server: Server,
+    traffic: Traffic,
+    concurrency: int | None = None,
+    replicas: int = 1,
+    until_s: float = math.inf,
+    router: str = "round-robin",
 ) -> Served:
-    """Requests are dealt to the replicas in turn. With `concurrency` so are the users, who stop at `until_s`.
-
-    A request that no user got to has no arrival time.
-    """
+    """With `concurrency`, that many users send the requests until `until_s`. One that is never sent has no times."""
     # A request for no output still takes the step that reads its prompt.
     prompts = np.maximum(traffic.prompt_tokens, 1).astype(np.int64)
     outputs = np.maximum(traffic.output_tokens, 1).astype(np.int64)
     fitting = np.flatnonzero(prompts + outputs <= server.longest_request)
     arrival_s = np.zeros(len(traffic)) if concurrency or traffic.arrival_s is None else traffic.arrival_s.astype(float)
-    times = np.full((4, len(traffic)), np.nan)
+    columns = (fitting, prompts[fitting], outputs[fitting], *([] if concurrency else [arrival_s[fitting]]))
+    requests = list(map(Request, *(column.tolist() for column in columns)))
+    fleet = [Replica(server) for _ in range(min(replicas, concurrency or replicas, len(requests)))]
     pause_s = server.delay.request_s + server.delay.prompt_token_s * float(prompts.mean())
-    usages = []
-    for replica in range(min(replicas, concurrency or replicas, len(fitting))):
-        if concurrency:
-            own = fitting[np.arange(len(fitting)) % concurrency % replicas == replica]
-            arrivals = [0.0] * min(len(range(replica, concurrency, replicas)), len(own))
-        else:
-            own = fitting[replica::replicas]
-            arrivals = arrival_s[own].tolist()
-        lengths = (prompts[own].tolist(), outputs[own].tolist())
-        one = Scheduler(server.step, server.bounds, arrivals, *lengths, pause_s, until_s)
-        one.run()
-        arrival_s[own] = one.arrival_s + [math.nan] * (len(own) - len(one.arrival_s))
-        times[:, own] = one.first_token_at, one.ended_at, one.first_company, one.last_company
-        usages.append(one.usage)
-    return Served(traffic, arrival_s, times[0], times[1], times[2], times[3], usages)
+    clients = ClosedLoop(requests, concurrency, len(fleet), pause_s, until_s) if concurrency else OpenLoop(requests)
+    run(clients, ROUTERS[router](), fleet)
+
+    if concurrency:
+        arrival_s[fitting] = [request.arrival_s for request in requests]
+    results = np.full((4, len(traffic)), np.nan)
+    for row, name in zip(results, ("first_token_at", "ended_at", "batch_at_first_token", "batch_at_end"), strict=True):
+        row[fitting] = np.fromiter(map(attrgetter(name), requests), float, len(requests))
+    return Served(
+        traffic, arrival_s, results[0], results[1], results[2], results[3], [replica.usage for replica in fleet]
+    )

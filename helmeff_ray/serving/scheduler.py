@@ -1,179 +1,135 @@
-"""One replica under continuous batching, with chunked prefill, a KV cache and preemption, as vLLM schedules it."""
+"""Which requests run in each step: continuous batching with chunked prefill and preemption, as vLLM schedules it."""
 
 import heapq
 import math
 from collections import deque
 from dataclasses import dataclass
 
-from helmeff_ray.serving.server import Bounds, StepTime
+from helmeff_ray.serving.server import Bounds
+
+_NEVER = 2**62
 
 
-@dataclass
-class Usage:
-    """What a replica went through."""
+@dataclass(slots=True, eq=False)
+class Request:
+    # Its place in the workload.
+    index: int
+    # A preempted request is computed again, so the tokens that it has generated move from its output to its prompt.
+    prompt_tokens: int
+    output_tokens: int
+    arrival_s: float = math.nan
+    # In a closed loop, the number of the user who sent it.
+    user: int | None = None
+    first_token_at: float = math.nan
+    ended_at: float = math.nan
+    # How many other requests were decoding at those two moments.
+    batch_at_first_token: int = 0
+    batch_at_end: int = 0
 
-    most_sequences: int = 0
-    most_kv_tokens: int = 0
-    most_step_tokens: int = 0
-    preemptions: int = 0
-    busy_s: float = 0.0
-    # Of `busy_s`: what prompts added to the steps, and what decoding sequences did.
-    prefill_s: float = 0.0
-    decoding_s: float = 0.0
-    # And while a request waited for a seat, or for room in the cache.
-    seats_full_s: float = 0.0
-    cache_full_s: float = 0.0
+
+class KVCache:
+    """The tokens that running requests hold: each one's prompt, and its output so far."""
+
+    def __init__(self, capacity: float) -> None:
+        self.capacity = capacity
+        # The scheduler adds a token for each running request in each step.
+        self.used = 0
+
+    def admits(self, request: Request, reserved: int = 0) -> bool:
+        """Whether its prompt and its first token fit, beside `reserved` tokens that the step will add for others."""
+        return self.used + reserved + request.prompt_tokens < self.capacity
+
+    def allocate(self, request: Request) -> None:
+        self.used += request.prompt_tokens + 1
+
+    def free(self, request: Request, generated_tokens: int) -> None:
+        self.used -= request.prompt_tokens + generated_tokens
 
 
 class Scheduler:
-    """Requests are numbered in the order of arrival. Each must fit the cache alone, and have a token of each kind.
+    """Each request must fit the KV cache alone, and have at least one token of prompt and one of output."""
 
-    With fewer arrival times than requests, those are users': each end brings the next request, `pause_s` later,
-    until `until_s`.
-    """
+    def __init__(self, bounds: Bounds) -> None:
+        self.max_num_batched_tokens, self.max_num_seqs, kv_cache_tokens = bounds
+        self.cache = KVCache(kv_cache_tokens)
+        self.waiting: deque[Request] = deque()
+        # The number of each decoding request's last step, in the order of admission.
+        self.running: dict[Request, int] = {}
+        self._last_steps: list[tuple[int, int, Request]] = []
+        # How many steps have run, and the number of the one that next ends a request.
+        self.steps, self.next_end = 0, _NEVER
+        # Prompt tokens already prefilled for the request at the head of the queue.
+        self._prefilled = 0
 
-    def __init__(
-        self,
-        step: StepTime,
-        bounds: Bounds,
-        arrival_s: list[float],
-        prompts: list[int],
-        outputs: list[int],
-        pause_s: float = 0.0,
-        until_s: float = math.inf,
-    ) -> None:
-        self.step, self.bounds, self.pause_s, self.until_s = step, bounds, pause_s, until_s
-        self.arrival_s = list(arrival_s)
-        # A preempted request's output so far moves from the second to the first.
-        self.to_prefill, self.to_decode = list(prompts), list(outputs)
-        self.first_token_at = [math.nan] * len(prompts)
-        self.ended_at = [math.nan] * len(prompts)
-        # How many others were decoding at those two moments.
-        self.first_company = [0] * len(prompts)
-        self.last_company = [0] * len(prompts)
-        self.usage = Usage()
-
-        self.now = self.last_step_s = 0.0
-        self.steps = self.arrived = 0
-        self.waiting: deque[int] = deque()
-        # Of the first that waits.
-        self.prefilled = 0
-        # The step that ends each decoding request, in the order of admission; and the same as a heap.
-        self.decoding: dict[int, int] = {}
-        self.endings: list[tuple[int, int]] = []
-        self.context = 0
-
-    def run(self) -> None:
-        arrival_s, waiting, decoding, usage = self.arrival_s, self.waiting, self.decoding, self.usage
-        _, max_sequences, kv_cache_tokens = self.bounds
-        while decoding or waiting or self.arrived < len(arrival_s):
-            if not decoding and not waiting:
-                self.now, self.last_step_s = max(self.now, arrival_s[self.arrived]), 0.0
-            chosen_at = self.now - self.step.lookahead * self.last_step_s
-            while self.arrived < len(arrival_s) and arrival_s[self.arrived] <= chosen_at:
-                waiting.append(self.arrived)
-                self.arrived += 1
-            if self.context + len(decoding) > kv_cache_tokens:
-                self._preempt()
-
-            if not waiting:
-                self._decode(arrival_s[self.arrived] if self.arrived < len(arrival_s) else math.inf)
-            elif len(decoding) >= max_sequences:
-                usage.seats_full_s += self._decode(math.inf)
-            elif self.context + len(decoding) + self.to_prefill[waiting[0]] >= kv_cache_tokens:
-                self.prefilled = 0
-                usage.cache_full_s += self._decode(math.inf)
-            else:
-                self._prefill()
-            self._release()
-
-    def _decode(self, next_arrival_s: float) -> float:
-        """All the steps until something changes, at once: each is longer than the last by the same amount."""
-        sequences = len(self.decoding)
-        count = self.endings[0][0] - self.steps
-        room = self.bounds.kv_cache_tokens - self.context
-        if room < count * sequences:
-            count = int(room // sequences)
-        first_s = self.step.seconds(sequences, self.context)
-        growth_s = self.step.context_token_s * sequences
-        wait_s = next_arrival_s + self.step.lookahead * first_s - self.now
-        if wait_s < count * (first_s + growth_s * count / 2):
-            linear = first_s - growth_s / 2
-            needed = 2 * wait_s / (linear + math.sqrt(linear * linear + 2 * growth_s * max(wait_s, 0)))
-            count = min(count, max(math.ceil(needed), 1))
-        seconds = count * (first_s + growth_s * (count - 1) / 2)
-        self.last_step_s = first_s + growth_s * (count - 1)
-        self.now += seconds
-        self.steps += count
-        self.context += count * sequences
-        self.usage.busy_s += seconds
-        self.usage.decoding_s += seconds - count * self.step.base_s
-        return seconds
-
-    def _prefill(self) -> None:
-        """One step: a token for each decoding sequence, and waiting prompts in the rest of its budget."""
-        waiting, usage = self.waiting, self.usage
-        step_tokens, max_sequences, kv_cache_tokens = self.bounds
-        sequences = len(self.decoding)
-        budget = step_tokens - sequences
-        held = self.context + sequences
-        prefill = pairs = 0
-        ready: list[int] = []
-        while waiting and budget > prefill and sequences + len(ready) < max_sequences:
-            prompt = self.to_prefill[waiting[0]]
-            if held + prompt >= kv_cache_tokens:
-                break
-            chunk = int(min(prompt - self.prefilled, budget - prefill))
-            prefill += chunk
-            pairs += chunk * (2 * self.prefilled + chunk + 1) // 2
-            self.prefilled += chunk
-            if self.prefilled == prompt:
-                self.prefilled = 0
-                held += prompt + 1
-                ready.append(waiting.popleft())
-
-        self.last_step_s = seconds = self.step.seconds(sequences, self.context, prefill, pairs)
-        without_prompts_s = self.step.seconds(sequences, self.context)
-        self.now += seconds
-        self.steps += 1
-        self.context = held
-        usage.busy_s += seconds
-        usage.prefill_s += seconds - without_prompts_s
-        usage.decoding_s += without_prompts_s - self.step.base_s
-        if prefill + sequences > usage.most_step_tokens:
-            usage.most_step_tokens = prefill + sequences
-        if sequences + len(ready) > usage.most_sequences:
-            usage.most_sequences = sequences + len(ready)
-        for request in ready:
-            self.decoding[request] = last_step = self.steps + self.to_decode[request] - 1
-            heapq.heappush(self.endings, (last_step, request))
-            if math.isnan(self.first_token_at[request]):
-                self.first_token_at[request] = self.now
-                self.first_company[request] = sequences
-
-    def _release(self) -> None:
-        if self.context > self.usage.most_kv_tokens:
-            self.usage.most_kv_tokens = self.context
-        endings = self.endings
-        while endings and endings[0][0] <= self.steps:
-            _, request = heapq.heappop(endings)
-            del self.decoding[request]
-            self.context -= self.to_prefill[request] + self.to_decode[request]
-            self.ended_at[request] = self.now
-            self.last_company[request] = len(endings)
-            if len(self.arrival_s) < len(self.ended_at) and self.now + self.pause_s < self.until_s:
-                self.arrival_s.append(self.now + self.pause_s)
-
-    def _preempt(self) -> None:
-        """The latest to be let in give up their cache, and are computed again later."""
-        self.prefilled = 0
-        while self.context + len(self.decoding) > self.bounds.kv_cache_tokens:
-            request, last_step = self.decoding.popitem()
-            self.endings.remove((last_step, request))
-            left = last_step - self.steps
-            self.to_prefill[request] += self.to_decode[request] - left
-            self.to_decode[request] = left
-            self.context -= self.to_prefill[request]
+    def preempt(self) -> int:
+        """The requests that were admitted last give up their cache until the next step fits. Returns how many."""
+        count = 0
+        while self.cache.used + len(self.running) > self.cache.capacity:
+            request, last_step = self.running.popitem()
+            generated = request.output_tokens - (last_step - self.steps)
+            self.cache.free(request, generated)
+            request.prompt_tokens += generated
+            request.output_tokens -= generated
             self.waiting.appendleft(request)
-            self.usage.preemptions += 1
-        heapq.heapify(self.endings)
+            self._last_steps.remove((last_step, request.index, request))
+            heapq.heapify(self._last_steps)
+            self._prefilled, count = 0, count + 1
+        self.next_end = self._last_steps[0][0] if self._last_steps else _NEVER
+        return count
+
+    def blocked_by(self) -> str | None:
+        """The limit that keeps the head of the queue out of the next step."""
+        if len(self.running) >= self.max_num_seqs:
+            return "max_num_seqs"
+        if not self.cache.admits(self.waiting[0], len(self.running)):
+            self._prefilled = 0
+            return "kv_cache"
+        return None
+
+    def steps_of_same_batch(self) -> int:
+        """How many decode steps can run before a request ends or the cache is full."""
+        steps, room = self.next_end - self.steps, self.cache.capacity - self.cache.used
+        return steps if steps * len(self.running) <= room else int(room // len(self.running))
+
+    def decode(self, steps: int) -> None:
+        self.steps += steps
+        self.cache.used += steps * len(self.running)
+
+    def prefill(self) -> tuple[int, int, list[Request]]:
+        """One step, with a token for each running request and waiting prompts in the rest of its budget.
+
+        Returns its prompt tokens, their pairs with the tokens that they attend to, and the requests that they complete.
+        """
+        waiting, running, cache = self.waiting, self.running, self.cache
+        budget = self.max_num_batched_tokens - len(running)
+        self.steps += 1
+        cache.used += len(running)
+        tokens = pairs = 0
+        completed = []
+        while waiting and tokens < budget and len(running) < self.max_num_seqs and cache.admits(request := waiting[0]):
+            chunk = request.prompt_tokens - self._prefilled
+            if chunk > budget - tokens:
+                chunk = int(budget - tokens)
+            tokens += chunk
+            pairs += chunk * (2 * self._prefilled + chunk + 1) // 2
+            self._prefilled += chunk
+            if self._prefilled == request.prompt_tokens:
+                self._prefilled = 0
+                cache.allocate(request)
+                running[request] = last_step = self.steps + request.output_tokens - 1
+                heapq.heappush(self._last_steps, (last_step, request.index, request))
+                self.next_end = self._last_steps[0][0]
+                completed.append(waiting.popleft())
+        return tokens, pairs, completed
+
+    def finish(self, now: float) -> list[Request]:
+        """Release the requests whose last step has run."""
+        last_steps, ended = self._last_steps, []
+        while last_steps and last_steps[0][0] <= self.steps:
+            _, _, request = heapq.heappop(last_steps)
+            del self.running[request]
+            self.cache.free(request, request.output_tokens)
+            request.ended_at, request.batch_at_end = now, len(last_steps)
+            ended.append(request)
+        self.next_end = last_steps[0][0] if last_steps else _NEVER
+        return ended

@@ -28,16 +28,17 @@ class StepTime(NamedTuple):
     lookahead: float = 0.0
 
     def seconds(self, sequences: float, context: float, prefill: float = 0, pairs: float = 0) -> float:
-        base_s, sequence_s, context_token_s, prompt_token_s, pair_s, free, crowding, small_s, large_s, _ = self
-        seconds = base_s + sequence_s * sequences + context_token_s * context
+        seconds = self.base_s + self.sequence_s * sequences + self.context_token_s * context
         if sequences > CROWD:
-            seconds += crowding * prompt_token_s * (sequences - CROWD)
-        if not prefill:
-            return seconds
-        seconds += pair_s * pairs
-        if (paid := min(prefill, prefill + sequences - free)) > 0:
-            seconds += prompt_token_s * paid
-        floor_s = small_s if prefill + sequences <= GRAPH_TOKENS else large_s
+            seconds += self.crowding * self.prompt_token_s * (sequences - CROWD)
+        return self.with_prompts(seconds, sequences, prefill, pairs) if prefill else seconds
+
+    def with_prompts(self, decode_s: float, sequences: float, prefill: float, pairs: float) -> float:
+        """A step that would take `decode_s` for its decoding sequences alone."""
+        seconds = decode_s + self.attention_pair_s * pairs
+        if (paid := prefill if sequences >= self.free_tokens else prefill + sequences - self.free_tokens) > 0:
+            seconds += self.prompt_token_s * paid
+        floor_s = self.small_floor_s if prefill + sequences <= GRAPH_TOKENS else self.large_floor_s
         return seconds if seconds > floor_s else floor_s
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from helmeff_ray.serving.calibration.calibrate import Calibration
 from helmeff_ray.serving.play import Served, serve
-from helmeff_ray.serving.scheduler import Usage
+from helmeff_ray.serving.replica import Usage
 from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.stage_summary import PERCENTILES, Limits, Requests, summarize
 from helmeff_ray.sweep.traffic import Traffic
@@ -129,7 +129,7 @@ def saturation_rate(server: Server, lengths: Traffic) -> float:
         return 0.0
     (usage,) = served.usages
     filled = round(_FILLING_SHARE * len(began_at))
-    if (usage.seats_full_s or usage.cache_full_s) and usage.most_sequences < filled and began_at[-1] > began_at[filled]:
+    if (usage.batch_full_s or usage.cache_full_s) and usage.most_sequences < filled and began_at[-1] > began_at[filled]:
         # Each is let in as another ends. The last batch drains at a pace that no steady load sees.
         return float((len(began_at) - 1 - filled) / (began_at[-1] - began_at[filled]))
     return float(len(began_at) / np.nanmax(served.ended_at))

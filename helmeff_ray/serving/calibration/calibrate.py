@@ -211,7 +211,7 @@ def _why_it_fails(
         if error is not None and error > _MOST_ERROR:
             return f"the simulator is {error:.0%} off on {where}, {cause}"
     usages = [usage for stage in stages for usage in stage.serve(server).usages]
-    met_a_limit = any(usage.seats_full_s or usage.cache_full_s for usage in usages)
+    met_a_limit = any(usage.batch_full_s or usage.cache_full_s for usage in usages)
     heaviest_s = max(server.step.seconds(usage.most_sequences, usage.most_kv_tokens) for usage in usages)
     if not met_a_limit and heaviest_s < _LEAST_SLOWING * server.step.seconds(1, 0):
         return "load did not slow it, so its capacity does not show: the load was light, or many servers shared it"
