@@ -112,6 +112,8 @@ class Adaptive(Policy):
         noise_is_unknown = max(self.history.repeats.values(), default=0) < 2
         if due and (left_s > 0 or noise_is_unknown):
             return due
+        if least := [cell for axes in grid for cell in by_axes[axes].least_repeats(precision)]:
+            return least
         searches = [*self._length_searches(designs), *self._batch_searches(grid, by_axes)]
         if affordable := _within(searches, left_s):
             return affordable

@@ -33,6 +33,7 @@ _SHORTEST_CHECK_TOKENS = 8
 _LONGEST_CHECK_TOKENS = 4
 # Fewer pairs of repeats than this say little of the noise.
 _LEAST_REPEATS = 8
+_REPEATS_FOR_A_FIT = 2
 _MOST_PER_ROUND = 64
 # A difference between repeats counts as at most this many median ones, so that a hiccup asks for no more repeats.
 _HICCUP = 4
@@ -127,6 +128,10 @@ class Design:
         """The shortest output at each of these lengths, where that can be measured."""
         firsts = [cell for length in lengths for cell in self._column_above(length)[:1]]
         return [cell for cell in firsts if self._can_measure(cell)]
+
+    def least_repeats(self, precision: float) -> list[Cell]:
+        """Repeats that are due whatever the budget, since a few cells have no fit without them."""
+        return self.coverage(precision) if self._repeats < _REPEATS_FOR_A_FIT else []
 
     def coverage(self, precision: float) -> list[Cell]:
         """Cells of the grid that are due whatever the precision reached."""

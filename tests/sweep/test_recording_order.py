@@ -92,6 +92,14 @@ def test_adaptive_sampling_keeps_the_limit_and_about_its_plan(words):
     assert played.recorded <= 1.25 * played.distinct and played.planned == pytest.approx(played.recorded, rel=0.1)
 
 
+def test_adaptive_sampling_repeats_a_lone_prompt_length_often_enough_for_a_fit():
+    extra = "grid.extra=[{prompt_tokens: 16, output_tokens: [1, 8], completions: 2}]"
+    played = play("+sweep=helm", "grid.prompt_tokens=[16,128]", "grid.output_tokens=[1,8]", extra, "sampling=adaptive")
+    timed = [trial.cell for trial in played.trials if trial.cell.completions == 2 and not trial.warmup]
+    rows = np.array([(*cell[:2], runtime_s(cell), np.nan, np.nan) for cell in timed])
+    assert fit_idealized(Samples(*rows.T)).token_s == pytest.approx(0.0044, rel=0.001)
+
+
 @pytest.mark.parametrize("words", [["model=llama3_1_8b"], ["model=paper_gptj_6b", "engine.cuda_graphs=false"]])
 def test_vllm_and_eager_loops_record_no_steps_of_ours(words):
     config = load_config([*FOUR, *(word.replace("engine.", "model.paper_gptj_6b.engine.") for word in words)])
