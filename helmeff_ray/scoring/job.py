@@ -86,7 +86,7 @@ class ScoreJob(ServiceJob):
         if outdated := self._outdated(template):
             folder, reason = self._folder / "superseded", next(iter(outdated.values()))
             set_aside(outdated, folder)
-            log.warning("%s: %d runs scored %s are moved to %s.", self.target.name, len(outdated), reason, folder)
+            log.warning("%s: runs scored %s are moved to %s.", self.target.name, reason, folder)
             self._scored = scored_entries(self._run_dir, self.target, self._score.max_instances)
             self.record.scores = {}
             self._note_entries()
@@ -165,12 +165,9 @@ class ScoreJob(ServiceJob):
         folder = await asyncio.to_thread(chat_template.fetched_tokenizer, self.target)
         template = chat_template.template_for(self.target, self._score, folder)
         self._set_outdated_aside(template)
-        is_raw, warnings = chat_template.takes_raw_prompts(self.target), []
+        is_raw, template_advice = chat_template.takes_raw_prompts(self.target), None
         if is_raw and folder is None and self._score.chat_template is None:
-            warnings.append(
-                f"its prompts had no chat template; for a chat model, set model.{self.target.model}.tokenizer, or "
-                f"model.{self.target.model}.backend=openai-chat"
-            )
+            template_advice = f"A chat model needs model.{self.target.model}.tokenizer, or a /chat/completions URL"
         if access.context_tokens and folder is None:
             self.record.warn(f"prompts are not fitted to its context; set model.{self.target.model}.tokenizer for that")
         notes = own_suite.RunNotes(
@@ -180,7 +177,7 @@ class ScoreJob(ServiceJob):
             quantized=self.record.quantized,
             max_instances=self._score.max_instances,
             helm_version=self._helm.version,
-            warnings=warnings,
+            warnings=[f"its prompts had no chat template. {template_advice}"] if template_advice else [],
             chat_template=chat_template.template_label(self.target, template),
             format_instructions=self._score.format_instructions,
             reasoning_tokens=self._score.reasoning_tokens,
@@ -193,6 +190,7 @@ class ScoreJob(ServiceJob):
             "context_tokens": access.context_tokens,
             "chat_template": template,
             "template_arguments": access.target.endpoint.body.get("chat_template_kwargs") or {},
+            "template_advice": template_advice,
             "is_chat": not is_raw,
             "count_unanswered": self._score.count_unanswered,
             "suite": str(own_suite.suite_folder(self._run_dir)),

@@ -186,7 +186,8 @@ def test_chat_and_reasoning_models_get_their_score_or_none_and_the_advice_works(
         prompt = body["messages"][0]["content"]
         if prompt.rpartition("Question: ")[2].startswith("What is the Sun"):
             return {"status": 400, "message": "The response was filtered by the content management policy."}
-        return {} if "only a single letter" in prompt else {"says": "The"}
+        # It gives a bare letter to some questions only.
+        return {} if "only a single letter" in prompt or "red planet" in prompt else {"says": "The"}
 
     # The first one's server opens the reasoning in its template, so a short reply does not show it.
     servers = {
@@ -202,7 +203,7 @@ def test_chat_and_reasoning_models_get_their_score_or_none_and_the_advice_works(
         rows = {row["target"]: row for row in first.json if row["group"] in ("mmlu", None)}
         assert first.code == 1 and [rows[name]["score"] for name in servers] == [1, None, None]
         assert "Raise score.reasoning_tokens" in rows["long"]["error"] and len(servers["long"].seen) == 1 + 3
-        assert "score.format_instructions=true" in rows["api"]["error"]
+        assert "score.format_instructions=true" in rows["api"]["error"] and len(servers["api"].seen) == 6
 
         second = cli(*sweep, "score.reasoning_tokens=300", "score.format_instructions=true", "--format", "json")
     rows = {row["target"]: row for row in second.json if row["group"] == "mmlu"}

@@ -18,6 +18,9 @@ _FIRST_REPLIES = {NO_CHOICE: 8, EMPTY: 8, FILTERED: 8, OUT_OF_ROOM: 3}
 # A run with a larger share of such replies has no score. HELM counts them all against the model, but the limit on
 # reasoning is ours. Judgements.
 _MOST_UNANSWERED, _MOST_OUT_OF_ROOM = 0.9, 0.1
+# HELM reads "The answer is B" as wrong, so a chat model's score would measure its wording. The share of such replies
+# that is allowed is larger in a run's first few, where it varies more by chance.
+_MOST_NO_CHOICE, _MOST_NO_CHOICE_IN_SAMPLE, _SAMPLE = 0.1, 0.25, 20
 _ESCAPE = "score.count_unanswered=true counts them as wrong"
 
 
@@ -36,9 +39,10 @@ def _outcome(state: Any, adapter: Any) -> str:
 def _no_score(outcome: str, replies: str) -> ExecutorError:
     room = link.task["notes"]["reasoning_tokens"]
     instruct = "" if link.task["notes"]["format_instructions"] else "score.format_instructions=true asks for a letter; "
+    template = f"{link.task['template_advice']}; " if link.task["template_advice"] else ""
     words = {
-        NO_CHOICE: f"named none of the choices. {instruct}",
-        EMPTY: "were empty. stop=none in the entry lets a reply begin with a line break; ",
+        NO_CHOICE: f"named none of the choices. {template}{instruct}",
+        EMPTY: f"were empty. {template}stop=none in the entry lets a reply begin with a line break; ",
         FILTERED: "were blocked by a content filter. ",
         OUT_OF_ROOM: f"ended while it was still reasoning. Raise score.reasoning_tokens from {room}, and its context "
         "or the output cap in its `body` if that is lower; ",
@@ -57,6 +61,10 @@ def _require_answers(counts: Counter[str]) -> None:
     raise _no_score(outcome, f"{counts[outcome]} of its {total} replies")
 
 
+def _reasoned() -> bool:
+    return any(noted.get("reasoned") for noted in helmeff_model.outcomes.values())
+
+
 class CheckedExecutor:
     """Takes the place of the `execute` of HELM's executor."""
 
@@ -65,6 +73,8 @@ class CheckedExecutor:
         # By adaptation method: what the first replies were, as long as none was an answer.
         self._first: dict[str, Counter[str]] = {}
         self._has_tried_room = False
+        # The cure changes every multiple-choice prompt, so none is sent after this error.
+        self._wording_error: ExecutorError | None = None
         # Of the last run: how many requests had each outcome.
         self.counts: Counter[str] = Counter()
 
@@ -72,16 +82,32 @@ class CheckedExecutor:
         adapter = scenario_state.adapter_spec
         self._try_first([one for one in scenario_state.request_states if not one.request.echo_prompt], adapter)
         # The driver keeps every reply, so the first ones are not sent again.
+        if adapter.method == ADAPT_MULTIPLE_CHOICE_JOINT:
+            if self._wording_error:
+                raise self._wording_error
+            sample = self._execute(replace(scenario_state, request_states=scenario_state.request_states[:_SAMPLE]))
+            self._require_letters(sample, _MOST_NO_CHOICE_IN_SAMPLE)
         scenario_state = self._execute(scenario_state)
         asked = [one for one in scenario_state.request_states if not one.request.echo_prompt]
         self.counts = Counter(_outcome(one, adapter) for one in asked)
         if not link.task["count_unanswered"]:
             _require_answers(self.counts)
-        if any(noted.get("reasoned") for noted in helmeff_model.outcomes.values()):
+        self._require_letters(scenario_state, _MOST_NO_CHOICE)
+        if _reasoned():
             # An answer after reasoning has no log-probability, so calibration would be of some instances only.
             for one in asked:
                 one.result.completions[:] = [replace(output, logprob=0) for output in one.result.completions]
         return scenario_state
+
+    def _require_letters(self, scenario_state: Any, most_share: float) -> None:
+        """Stops a model that may be a chat model, was not asked for a single letter, and often gives none."""
+        task, states = link.task, scenario_state.request_states
+        may_chat = task["is_chat"] or task["template_advice"] or _reasoned()
+        if may_chat and not (task["count_unanswered"] or task["notes"]["format_instructions"]):
+            count = sum(_outcome(one, scenario_state.adapter_spec) == NO_CHOICE for one in states)
+            if count > max(1, most_share * len(states)):
+                self._wording_error = _no_score(NO_CHOICE, f"{count} of {len(states)} replies")
+                raise self._wording_error
 
     def _try_first(self, states: list[Any], adapter: Any) -> None:
         """One at a time, until one is answered."""
