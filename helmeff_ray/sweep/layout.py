@@ -15,12 +15,27 @@ from helmeff_ray.sweep.target import Target
 GIB = 2**30
 # The rest of a GPU is left for activations, CUDA graphs and the libraries' own buffers.
 _USABLE_SHARE = 0.85
+# vLLM's and SGLang's options that cap the engine's share of a GPU, and the margin that tp=auto keeps under such a cap.
+_SHARE_OPTIONS = ("gpu_memory_utilization", "device_memory_utilization", "mem_fraction_static")
+_MARGIN_UNDER_CAP = 0.05
 # What a model is moved to when its own backend runs on one device.
 _PARALLEL_BACKEND = "vllm"
 
 
-def holds(gpu_bytes: float, needed: int) -> bool:
-    return needed <= _USABLE_SHARE * gpu_bytes
+def holds(gpu_bytes: float, needed: int, share: float = 1.0) -> bool:
+    return needed <= min(_USABLE_SHARE, share - _MARGIN_UNDER_CAP) * gpu_bytes
+
+
+def _engine_share(target: Target) -> float:
+    """The share of each GPU that the engine may take. vLLM ignores its cap when the KV cache's size is given."""
+    options = {name.replace("-", "_"): value for name, value in target.engine.items()}
+    shares = [] if options.get("kv_cache_memory_bytes") else map(options.get, _SHARE_OPTIONS)
+    return next((share for share in shares if isinstance(share, float) and 0 < share < 1), 1.0)
+
+
+def _memory_words(target: Target, gpu_bytes: float) -> str:
+    share = _engine_share(target)
+    return f"{gpu_bytes / GIB:.0f} GiB" + f" (its engine options allow {share:.0%} of that)" * (share < 1)
 
 
 def choose_layout(target: Target, gpu_bytes: float | None, gpus_per_node: int) -> Target:
@@ -37,7 +52,8 @@ def choose_layout(target: Target, gpu_bytes: float | None, gpus_per_node: int) -
         widest = replace(target, tp=2 ** (gpus_per_node.bit_length() - 1))
         problem = layout_problem(widest) or _node_problem(widest, gpus_per_node)
         return replace(target, error=f"{target.backend} takes no tp within a node of {gpus_per_node} GPUs: {problem}")
-    return replace(target, error=f"no layout of {target.backend} holds it on GPUs of {gpu_bytes / GIB:.0f} GiB")
+    memory = _memory_words(target, gpu_bytes)
+    return replace(target, error=f"no layout of {target.backend} holds it on GPUs of {memory}")
 
 
 def _node_problem(target: Target, gpus_per_node: int) -> str | None:
@@ -67,7 +83,8 @@ def _smallest_layout(target: Target, gpu_bytes: float, gpus_per_node: int) -> Ta
     widths, depths = _widths(target, gpus_per_node), range(target.pp + 1, target.anatomy.layers + 1)
     deeper = (replace(widest, pp=pp) for widest in widths[-1:] for pp in depths)
     layouts = itertools.chain(widths, (layout for layout in deeper if _is_possible(layout, gpus_per_node)))
-    return next((layout for layout in layouts if holds(gpu_bytes, memory_needed(layout) or 0)), None)
+    share = _engine_share(target)
+    return next((layout for layout in layouts if holds(gpu_bytes, memory_needed(layout) or 0, share)), None)
 
 
 def _capped(target: Target, max_batch_tokens: int) -> Target:
@@ -102,14 +119,14 @@ def deciding_corner(target: Target, gpu_bytes: float, gpus_per_node: int) -> str
 
 
 def _without_oversized_cells(target: Target, gpu_bytes: float) -> Target:
-    """Only cells past the whole of a GPU's memory. One that comes near is tried, and may fail alone."""
-    sizes = known_footprint(target)
-    if sizes is None or sizes.weight_bytes > gpu_bytes:
+    """Only cells past all the memory that the engine may take. One that comes near is tried, and may fail alone."""
+    sizes, allowed_bytes = known_footprint(target), _engine_share(target) * gpu_bytes
+    if sizes is None or sizes.weight_bytes > allowed_bytes:
         return target
-    oversized: list[Cell] = [cell for cell in target.cells if sizes.bytes_for(cell) > gpu_bytes]
+    oversized: list[Cell] = [cell for cell in target.cells if sizes.bytes_for(cell) > allowed_bytes]
     if not oversized:
         return target
-    reason = f"weights and KV cache need more than a GPU's {gpu_bytes / GIB:.0f} GiB; see tp"
+    reason = f"weights and KV cache need more than a GPU's {_memory_words(target, gpu_bytes)}; see tp"
     kept = tuple(sorted(set(target.cells) - set(oversized)))
     error = None if kept else f"it can run no cell of this grid ({reason})"
     return replace(target, cells=kept, skipped=target.skipped | {reason: oversized}, error=target.error or error)
@@ -120,9 +137,9 @@ def weights_problem(target: Target, memory_bytes: float | None, ranks_sharing: i
     if sizes is None or memory_bytes is None:
         return None
     needed = ranks_sharing * sizes.weight_bytes
-    if needed <= memory_bytes:
+    if needed <= min(1, ranks_sharing * _engine_share(target)) * memory_bytes:
         return None
-    return f"its weights need {needed / GIB:.0f} GiB on a device that has {memory_bytes / GIB:.0f} GiB"
+    return f"its weights need {needed / GIB:.0f} GiB on a device that has {_memory_words(target, memory_bytes)}"
 
 
 class Remedy(NamedTuple):

@@ -48,7 +48,11 @@ def plan(
     kind.prepare(config, asked)
     plans = [_planned(target, config) for target in asked]
     estimator = DurationEstimator(folders(from_runs) if from_runs else [])
-    rows, works, per_node = [], [], max(1, *request_of(config.slurm).gpus)
+    slurm, node_size = config.slurm, _gpus_per_node(config)
+    # The suggested job must have the nodes that the layouts were chosen for.
+    if resized := slurm.gpus_per_node not in (0, node_size) and request_of(slurm).counted_by is None:
+        slurm = slurm.model_copy(update={"gpus_per_node": node_size})
+    rows, works, per_node = [], [], max(1, *request_of(slurm).gpus)
     for one in plans:
         spending = kind.forecast(one.target, config)
         duration = _duration(one, spending, estimator, config)
@@ -57,6 +61,7 @@ def plan(
             works.append(Work(duration.seconds, duration.basis, one.target.ranks, nodes_for(one.target, per_node)))
     notes = [(one.target.name, note) for one in plans for note in _notes(one)]
     notes += [(one.target.name, _price_note(one, config)) for one in plans]
+    notes += [(one.target.name, _job_note(one, config)) for one in plans]
     warn_once([*notes, *estimator.notes.items(), ("--from", _other_gpus(estimator, config))])
     prices = [row["most_usd"] for row in rows if row["most_usd"] is not None]
     return table_of(
@@ -65,7 +70,7 @@ def plan(
         sampling=config.sampling.policy,
         of_grid="" if config.needs_servers else "yes",
         most_usd=str(min(sum(prices), config.budget.usd or math.inf)) if prices else "",
-        slurm_time=suggested_words(works, config.slurm),
+        slurm_time=f"slurm.gpus_per_node={node_size} " * (resized and bool(works)) + suggested_words(works, slurm),
     )
 
 
@@ -153,6 +158,17 @@ def _notes(planned: _Planned) -> Iterator[str | None]:
     yield planned.corner
     if target.endpoint and not target.endpoint.price:
         yield f"its cost is unknown without model.{target.model}.price"
+
+
+def _job_note(planned: _Planned, config: Config) -> str | None:
+    request = request_of(config.slurm)
+    families = [family(card.gpu) for card in possible_cards(request.gpu_types, request.constraint, ())]
+    if not (_is_on_gpus(planned.target, config) and planned.gpu and families) or family(planned.gpu) in families:
+        return None
+    return (
+        f"the sweep asks for {planned.gpu_name} GPUs and is planned for them, but the job asks Slurm for "
+        f"{families[0]}. Add cluster.accelerator={families[0]}"
+    )
 
 
 def _other_gpus(estimator: DurationEstimator, config: Config) -> str | None:

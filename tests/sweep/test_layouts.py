@@ -9,7 +9,7 @@ from helmeff_ray.backends.sizing import anatomy_of
 from helmeff_ray.cluster.allocation import nodes_for, shape_of
 from helmeff_ray.sweep.anatomy import Format
 from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.layout import GIB, choose_layout
+from helmeff_ray.sweep.layout import GIB, choose_layout, weights_problem
 from helmeff_ray.sweep.memory import footprint, model_size, sizing_problem
 from helmeff_ray.sweep.quantization import Checkpoint
 from helmeff_ray.sweep.support import layout_problem
@@ -39,6 +39,22 @@ def widths(target):
 )
 def test_tp_keeps_heads_and_quantization_groups_whole(fields, quantization, engine, taken):
     assert widths(on_vllm(fields, quantization, engine=engine)) == taken
+
+
+@pytest.mark.parametrize(
+    ("engine", "tp", "fits_one_gpu"),
+    [
+        ({"gpu_memory_utilization": 0.9}, 1, True),
+        ({"gpu_memory_utilization": 0.7}, 2, False),
+        ({"gpu_memory_utilization": 0.3}, 4, False),
+        ({"gpu_memory_utilization": 0.3, "kv_cache_memory_bytes": 1024}, 1, True),
+    ],
+)
+def test_a_layout_stays_inside_the_engines_share_of_a_gpu(engine, tp, fits_one_gpu):
+    target = replace(on_vllm(DENSE, None, tp="auto", engine=engine), cells=(Cell(1, 1),))
+    gpu_bytes = footprint(target).weight_bytes / 0.8
+    assert choose_layout(target, gpu_bytes, gpus_per_node=8).tp == tp
+    assert (weights_problem(target, gpu_bytes) is None) == fits_one_gpu
 
 
 def test_auto_takes_pipeline_stages_where_tp_would_cut_a_group():

@@ -102,6 +102,15 @@ def test_one_line_of_advice_fits_the_whole_catalog_on_small_cards(cli, job):
     assert "slurm.nodes" not in refused.err or job != ["slurm.nodes=8"]
 
 
+def test_the_plan_is_for_the_job_that_it_suggests(cli):
+    words = ["plan", "model=[llama3_1_70b,paper_bloom]", "cluster.accelerator=A100-40G", "cluster.gpus_per_node=2"]
+    planned = cli(*words, "slurm.gpu_type=l40s")
+    # 131 GiB of weights take four cards of 40 GiB.
+    assert "slurm.gpus_per_node=2 slurm.nodes=2 " in planned.out
+    assert "have no estimate: paper_bloom." in planned.out
+    assert "the job asks Slurm for L40S. Add cluster.accelerator=L40S." in planned.err
+
+
 def test_the_cap_that_plan_names_gives_the_smaller_layout(cli):
     words = ["plan", "model=llama3_1_8b", "grid.batch_size=[1,64,256]", "grid.prompt_tokens=[128,32768]", *JSON]
     cap = re.search(r"grid.max_batch_tokens=\d+", cli(*words).err)[0]

@@ -179,10 +179,15 @@ def plan(table: pa.Table) -> View:
         hours = units.figure(sum(row["estimated_gpu_hours"] or 0 for row in rows))
         costs = [row["estimated_usd"] for row in rows if row["estimated_gpu_hours"]]
         cost = f" and {units.dollars(sum(costs))}" if costs and None not in costs else ""
+        lacking = [row["target"] for row in rows if row["weights"] and row["estimated_s"] is None]
         lines += [
             f"About {hours} GPU-hours{cost}, with loading and recording graphs: an estimate, by {', '.join(bases)}.",
             f"For `submit`, with room to spare: {metadata(table, 'slurm_time')}",
         ]
+        if lacking:
+            lines.append(f"Both lines leave out the targets that have no estimate: {', '.join(lacking)}.")
+        if cost:
+            lines.append("The cost counts only GPUs that a target holds. A Slurm job also pays for its idle ones.")
     if usd := metadata(table, "most_usd"):
         lines.append(f"The endpoints with a price cost at most {units.dollars(float(usd))}.")
     if not adaptive and max(row["cells"] for row in rows) >= _CELLS_WORTH_SAMPLING:
