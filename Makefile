@@ -19,7 +19,7 @@ quick: $(installed)
 
 install: $(installed)
 
-# The real HELM, for the tests marked `helm`.
+# The real HELM, for scoring. It has an environment of its own, since it needs Python 3.12 or earlier.
 helm: .venv-helm/installed
 
 .venv-helm/installed: tests/helm/requirements.lock | $(UV)
@@ -44,7 +44,7 @@ lock: | $(UV)
 		tests/helm/requirements.in --output-file tests/helm/requirements.lock
 
 $(installed): pyproject.toml requirements.lock | $(UV)
-	test -x $(VENV)/python || $(UV) venv --quiet --python '>=3.11,<3.13' .venv
+	test -x $(VENV)/python || $(UV) venv --quiet --python '>=3.11,<3.14' .venv
 	$(UV) pip install --python .venv --constraint requirements.lock --editable '.[$(extras)]' \
 		$(if $(filter vllm,$(EXTRAS)),--editable tests/vllm_cpu_plugin)
 	touch $@ .venv/installed-dev

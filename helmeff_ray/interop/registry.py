@@ -118,14 +118,14 @@ def _is_result(path: Path) -> bool:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Or else its folders that hold a tool's results, since some tools make one for each test."""
+    """And its folders that hold a tool's results, since some tools make one for each test."""
     suffixes = {suffix for importer in IMPORTERS for suffix in importer.suffixes}
     files = [
         file
         for file in _entries(folder)
         if (file.suffix.lower() in suffixes or _is_result(file)) and file.name not in _NOT_MEASUREMENTS
     ]
-    files = files or [path for path in _entries(folder) if path.is_dir() and any(map(_is_result, _entries(path)))]
+    files += [path for path in _entries(folder) if path.is_dir() and any(map(_is_result, _entries(path)))]
     if not files:
         raise InputError(f"{folder} holds no log, table or HELM run.")
     return files

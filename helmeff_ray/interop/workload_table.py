@@ -42,7 +42,8 @@ _COUNT = Column(
     ("counts", "cnt", "requests", "num_requests", "n_requests", "num_reqs", "n_reqs", "reqs", "number_of_requests",
      "request_count", "requests_count", "req_count", "calls", "num_calls", "n_calls", "call_count", "queries",
      "num_queries", "query_count", "occurrences", "frequency", "freq", "repeat_count", "repeats", "repetitions",
-     "multiplicity", "quantity", "qty", "weight", "api_calls", "llm_calls"),
+     "multiplicity", "quantity", "qty", "weight", "api_calls", "llm_calls", "traces",
+     "observations"),
     may_be_blank=False,
     most=_MOST_REQUESTS_A_ROW,
     may_be_nested=False,
@@ -57,7 +58,21 @@ _TOTAL_REQUESTS = Column(
     most=_MOST_REQUESTS_A_ROW,
 )  # fmt: skip
 # Several replies to one prompt cost neither as one request nor as several.
-_COMPLETIONS = Column("completions", int, ("n", "num_completions", "num_return_sequences"), may_be_nested=False)
+_COMPLETIONS = Column(
+    "completions", int, ("n", "num_completions", "num_return_sequences", "best_of"), may_be_nested=False
+)
+# Each says that a row is more or less than one request of its stated lengths, but not how much in any standard way.
+_UNREAD = {
+    "sample_rate": (
+        Column("sample_rate", float, ("sampling_rate", "sample_weight", "sampling_ratio"), may_be_nested=False),
+        "the log is a sample of the traffic. Say how many requests each row stands for in a column count",
+    ),
+    "requests_per_s": (
+        Column("requests_per_s", float, ("rps", "qps", "rpm", "requests_per_second", "requests_per_minute"),
+               may_be_nested=False),
+        "a row stands for a rate of requests. Say how many requests that makes in a column count",
+    ),
+}  # fmt: skip
 _CACHE_HIT = Column("cache_hit", str, ("cache_status", "cached", "from_cache"), may_be_nested=False)
 _HIT_WORDS = TRUE_WORDS | {"hit", "semantic hit"}
 _MISS_WORDS = FALSE_WORDS | BLANK_WORDS | {"miss", "semantic miss", "refresh", "disabled", "bypass"}
@@ -106,6 +121,7 @@ def read_requests(origin: Path | InMemory, chosen: Mapping[str, str], more_colum
             f"{heading!r} is above 1, and a workload's request has one completion. If it counts requests, pass "
             f"{column_flag('count', heading)}; or pass over it with --column completions=",
         )
+    _refuse_unread(table, kept)
     rows: NDArray[np.intp] | slice
     if "messages" in table.headings:
         lengths, rows = conversations.requests_in(table, kept, notes)
@@ -187,7 +203,8 @@ def _read_table(
     # In a usage API, `batch` says whether the Batch API was used.
     batch_size = replace(BATCH_SIZE, aliases=()) if are_totals else BATCH_SIZE
     own = (batch_size, _COUNT, _TOTAL_REQUESTS, _COMPLETIONS, _CACHE_HIT, _CALL_TYPE, _SESSION_TURNS, _REQUEST_ID)
-    return read_table(origin, [*tokens, *own, *more_columns], chosen, source), are_totals
+    unread = [column for column, _ in _UNREAD.values()]
+    return read_table(origin, [*tokens, *own, *unread, *more_columns], chosen, source), are_totals
 
 
 def _reached_a_model(table: RequestTable, notes: list[str]) -> Mask:
@@ -216,6 +233,17 @@ def _reached_a_model(table: RequestTable, notes: list[str]) -> Mask:
         skipped |= rows
     table.refuse_faults(except_in=skipped)
     return ~skipped
+
+
+def _refuse_unread(table: RequestTable, kept: Mask) -> None:
+    if {"count", "total_requests"} & table.headings.keys():
+        return
+    for name, (_, meaning) in _UNREAD.items():
+        if heading := table.headings.get(name):
+            table.refuse_first(
+                kept & (table.values[name].fill_null(1).to_numpy() != 1),
+                f"{heading!r} says that {meaning}; or pass over it with --column {name}=",
+            )
 
 
 def _cache_hits(table: RequestTable) -> Mask:

@@ -214,3 +214,12 @@ def test_each_reply_of_a_conversation_is_a_request_and_no_text_is_shown(read):
         with pytest.raises(InputError, match=cause) as refusal:
             read(content)
         assert "private" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("heading", "name"), [("sample_rate", "sample_rate"), ("RPS", "requests_per_s"), ("best_of", "completions")]
+)
+def test_a_row_that_is_not_one_request_is_refused(read, heading, name):
+    assert read(f"isl,osl,{heading}\n9,5,1") == (1, 9, 0, 5)
+    with pytest.raises(InputError, match=f"'{heading}'.*--column {name}="):
+        read(f"isl,osl,{heading}\n9,5,1\n9,5,4")
