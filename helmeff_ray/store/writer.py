@@ -17,6 +17,7 @@ from helmeff_ray.store.lock import locked
 from helmeff_ray.store.manifest import Manifest, read_manifest
 from helmeff_ray.store.outputs import require_outside_runs
 from helmeff_ray.store.parts import PartWriter, list_parts, stage_part, trials_folder
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.store.transaction import roll_back, transaction
 
@@ -46,6 +47,11 @@ class RunWriter:
             is_begun = list_parts(run_dir).parts or (run_dir / "manifest.json").exists()
             self.manifest = read_manifest(run_dir) if is_begun else Manifest()
             self._lock = held.pop_all()
+
+    @property
+    def run(self) -> Run:
+        """The run as it stands now, with the manifest that is in memory."""
+        return Run(self.run_dir, self.manifest)
 
     def keep_folder(self) -> None:
         """Otherwise a folder that this writer made is removed again if it never got a manifest."""

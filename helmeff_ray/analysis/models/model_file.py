@@ -10,13 +10,14 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.models.fit import columns_to_fit, fit_targets
+from helmeff_ray.analysis.models.fit import columns_to_fit, fit_targets, unfitted_model
 from helmeff_ray.analysis.models.host import host_warning
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.store.completeness import loss_warning, trials_left
 from helmeff_ray.store.files import read_json, write_atomically
 from helmeff_ray.store.manifest import FORMAT_VERSION, TargetRecord, read_manifest
 from helmeff_ray.store.parts import Listing, list_parts
+from helmeff_ray.store.run import Run, RunTarget, cached_in_run
 from helmeff_ray.store.trials import damage, read_trials
 
 log = logging.getLogger(__name__)
@@ -109,6 +110,23 @@ def load_models(run_dir: Path) -> list[CostModel]:
     if any(_predates_migration(model, records.get(model.target)) for model in fitted.models):
         return fit_targets(manifest, read_trials(run_dir, columns_to_fit(manifest, fitted.method)), fitted.method)
     return fitted.models
+
+
+@cached_in_run
+def fitted_models(run: Run) -> dict[str, CostModel]:
+    """The cost models of the targets that have trials, by name. They come from the last fit, or from a new one."""
+    return {model.target: model for model in load_models(run.folder)}
+
+
+def model_of(target: RunTarget) -> CostModel:
+    """A target that has only stages or scores gets a model without surfaces, which can still be priced."""
+    return fitted_models(target.run).get(target.name) or described(target)
+
+
+@cached_in_run
+def described(target: RunTarget) -> CostModel:
+    """A model without surfaces, which says what the target is. It reads no trials."""
+    return unfitted_model(target.name, target.record)
 
 
 def _predates_migration(model: CostModel, record: TargetRecord | None) -> bool:
