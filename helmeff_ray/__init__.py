@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from helmeff_ray.arguments import naming_arguments
 from helmeff_ray.errors import InputError, Stopped
 
 if TYPE_CHECKING:
@@ -71,6 +70,8 @@ def __getattr__(name: str) -> Any:
     if name in _BACKEND_TYPES:
         return getattr(importlib.import_module(f"helmeff_ray.{_BACKEND_TYPES[name]}"), name)
     if name in __all__:
-        verb = naming_arguments(getattr(importlib.import_module(f"helmeff_ray.verbs.{name}"), name))
-        return globals().setdefault(name, verb)
+        from helmeff_ray.verbs.tables import for_python, verb
+
+        function = verb(getattr(importlib.import_module(f"helmeff_ray.verbs.{name}"), name))
+        return globals().setdefault(name, for_python(function))
     raise AttributeError(f"module 'helmeff_ray' has no attribute {name!r}")

@@ -1,48 +1,63 @@
-"""Messages are written with the command line's flags. A caller in Python gets the names of the arguments."""
+"""How a message names an option: as a flag on the command line, an argument in Python, or a key in a sweep."""
 
-import functools
-import inspect
+import contextlib
 import json
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass
 
-from helmeff_ray.errors import InputError
+_RENAMED = {"from": "from_runs", "column": "columns", "map": "mapping"}
 
-_NAMED_OTHERWISE = {"from": "from_runs", "column": "columns", "map": "mapping"}
-_FLAG = re.compile(r"(?<![\w/=-])--(no-)?([a-z]+(?:-[a-z]+)*)(?![\w-])")
-# The heading is one word of the shell, without the punctuation of the sentence after it.
+
+@dataclass(frozen=True)
+class Caller:
+    """Who will read the messages. The default is the command line."""
+
+    # The parameters of the verb, if it was called from Python.
+    parameters: Collection[str] | None = None
+    # The key that maps columns, if a sweep's config is being read.
+    columns_key: str | None = None
+
+
+_CALLER = ContextVar("caller", default=Caller())  # noqa: B039 (frozen)
+
+
+@contextlib.contextmanager
+def called_by(caller: Caller) -> Iterator[None]:
+    token = _CALLER.set(caller)
+    try:
+        yield
+    finally:
+        _CALLER.reset(token)
+
+
+def flag(name: str) -> str:
+    """The caller's spelling of a flag such as `--token-s`. A flag of another verb stays a flag."""
+    bare = name.removeprefix("--no-").removeprefix("--")
+    parameter = _RENAMED.get(bare, bare.replace("-", "_"))
+    if parameter not in (_CALLER.get().parameters or ()):
+        return name
+    return f"{parameter}=False" if name.startswith("--no-") else parameter
+
+
+def column_flag(name: str, heading: str = "") -> str:
+    """What the caller can paste to read the column `heading` as `name`; with no heading, to read none as `name`."""
+    caller = _CALLER.get()
+    if caller.parameters is not None:
+        return "columns=" + json.dumps({name: heading}, ensure_ascii=False)
+    prefix = f"{caller.columns_key}." if caller.columns_key else "--column "
+    return f"{prefix}{name}={heading and shlex.quote(heading)}"
+
+
+_FLAG = re.compile(r"(?<![\w/=-])--[a-z]+(?:-[a-z]+)*(?![\w-])")
 _COLUMN = re.compile(r"""--column (\w+)=((?:'[^']*'|"'")+|[\w@%+=:,./-]*[\w@%/]|)""")
-_IN_PYTHON = ContextVar("in_python", default=False)
 
 
-def in_callers_words(message: str) -> str:
-    """Its `--column` flags become arguments, if the verb was called from Python."""
-
-    def argument(flag: re.Match[str]) -> str:
-        return "columns=" + json.dumps({flag[1]: "".join(shlex.split(flag[2]))}, ensure_ascii=False)
-
-    return _COLUMN.sub(argument, message) if _IN_PYTHON.get() else message
-
-
-def naming_arguments(verb: Callable[..., Any]) -> Callable[..., Any]:
-    parameters = inspect.signature(verb).parameters
-
-    def argument(flag: re.Match[str]) -> str:
-        name = _NAMED_OTHERWISE.get(flag[2], flag[2].replace("-", "_"))
-        return name + "=False" * bool(flag[1]) if name in parameters else flag[0]
-
-    @functools.wraps(verb)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        outer = _IN_PYTHON.set(True)
-        try:
-            return verb(*arguments, **keywords)
-        except InputError as error:
-            error.args = (_FLAG.sub(argument, in_callers_words(str(error))),)
-            raise
-        finally:
-            _IN_PYTHON.reset(outer)
-
-    return call
+def in_callers_words(message: str, flags: bool = False) -> str:
+    """For the messages that do not use `flag` and `column_flag` yet."""
+    if _CALLER.get().parameters is None:
+        return message
+    message = _COLUMN.sub(lambda found: column_flag(found[1], "".join(shlex.split(found[2]))), message)
+    return _FLAG.sub(lambda found: flag(found[0]), message) if flags else message

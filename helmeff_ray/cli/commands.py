@@ -11,6 +11,7 @@ from helmeff_ray.cli.output import metadata, print_table
 from helmeff_ray.cli.parser import HYDRA_FLAGS
 from helmeff_ray.cli.views import VIEWS
 from helmeff_ray.cli.views.sweeps import closing
+from helmeff_ray.verbs import tables
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def _execute(verb: str, words: tuple[str, ...], **options: Any) -> int:
         return _run(words, options["config_dir"], form)
     verb = "import_" if verb == "import" else verb
     # Not the package's own attribute, whose errors name arguments in place of flags.
-    table = pkgutil.resolve_name(f"helmeff_ray.verbs.{verb}:{verb}")(*words, **options)
+    table = tables.verb(pkgutil.resolve_name(f"helmeff_ray.verbs.{verb}:{verb}"))(*words, **options).table
     if options.get("dry_run") and form == "table":
         print(table["script"][0].as_py(), end="")
     else:
@@ -60,7 +61,7 @@ def _run(words: tuple[str, ...], config_dir: str | None, form: str) -> int:
     from helmeff_ray.verbs.run import run_observed
 
     with progress_display() as observer:
-        table = run_observed(words, config_dir, observer)
+        table = tables.verb(run_observed)(words, config_dir, observer).table
     print_table(table, form, lambda _: closing(VIEWS[metadata(table, "view")](table), table))
     if form != "table":
         log.info("Results: %s", metadata(table, "run_dir"))

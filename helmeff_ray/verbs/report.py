@@ -21,7 +21,7 @@ from helmeff_ray.verbs.question import WorkloadLike
 from helmeff_ray.verbs.report_changes import changes_against
 from helmeff_ray.verbs.report_load import LoadQuestion, load_of
 from helmeff_ray.verbs.report_scores import scores_of
-from helmeff_ray.verbs.tables import PathLike, folders, table_of
+from helmeff_ray.verbs.tables import PathLike, folders, table_of, verb, warn
 from helmeff_ray.verbs.tradeoff import tradeoff
 
 
@@ -58,11 +58,11 @@ def report(
     targets = shown_targets(runs)
     changes = changes_against(baselines, names, runs, targets) if baselines else None
     scoring = partial(
-        tradeoff, schema=schema, metric=metric, mapping=mapping, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour
+        verb(tradeoff), schema=schema, metric=metric, mapping=mapping, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour
     )
     scores = scores_of(runs, targets, Path(suite).expanduser() if suite else None, scoring)
     question = LoadQuestion(workload, columns, first_token_s, token_s, percentile, rate)
-    load = load_of(runs, targets, question, partial(capacity, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour))
+    load = load_of(runs, targets, question, partial(verb(capacity), prices=prices, gpu_usd_per_hour=gpu_usd_per_hour))
     page = render(Content(runs, targets, MOST_TOKENS, changes, load, scores))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,6 +70,15 @@ def report(
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     return table_of([{"path": str(path)}])
+
+
+def report_after_sweep(run_dir: Path) -> str:
+    """The path of the run's report, or "" if none could be written, which does not fail the sweep."""
+    try:
+        return str(verb(report)(run_dir).passed_on()["path"][0].as_py())
+    except InputError as error:
+        warn(f"There is no report: {error}")
+        return ""
 
 
 def _names(run_dirs: list[Path]) -> dict[Path, str]:

@@ -1,6 +1,5 @@
 """For a report: the measured stages, the simulated curves through them, and the ranking by capacity."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,9 +24,7 @@ from helmeff_ray.store.stages import read_stage
 from helmeff_ray.sweep.traffic import Traffic
 from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.question import WorkloadLike, workload_origin
-from helmeff_ray.verbs.report_warnings import kept_warnings
-
-log = logging.getLogger(__name__)
+from helmeff_ray.verbs.tables import Result, collected_warnings, warn
 
 # Every sweep waits for its report. A calibration takes seconds, the first time, and so none is begun after this many.
 _UNASKED_PATIENCE_S = 5
@@ -36,7 +33,7 @@ _MOST_UNASKED_CURVES, _MOST_CURVES = 3, 24
 _USUAL_PERCENTILE = 95
 
 # `capacity`, with the user's prices filled in.
-Capacity = Callable[..., pa.Table]
+Capacity = Callable[..., Result]
 
 
 @dataclass(frozen=True)
@@ -87,27 +84,25 @@ def load_of(runs: list[Run], targets: list[ShownTarget], question: LoadQuestion,
             if given
             else pa.table({"prompt_tokens": traffic.prompt_tokens, "output_tokens": traffic.output_tokens})
         )
-        with kept_warnings(also_logged=False) as warnings:
-            table = capacity(
-                [run.folder for run in runs],
-                workload=workload,
-                columns=question.columns,
-                rate=question.rate,
-                percentile=goal.percentile,
-                **goal.limits._asdict(),
-            )
-        load.ranking = Ranking(_named(table, targets), goal, load.mixes[0].label)
-        load.warnings += warnings
+        result = capacity(
+            [run.folder for run in runs],
+            workload=workload,
+            columns=question.columns,
+            rate=question.rate,
+            percentile=goal.percentile,
+            **goal.limits._asdict(),
+        )
+        load.ranking = Ranking(_named(result.table, targets), goal, load.mixes[0].label)
+        load.warnings += result.warnings
     if question.was_asked:
-        for sentence in load.caveats():
-            log.warning("%s", sentence)
+        warn(*load.caveats())
     return load
 
 
 def _given_mix(question: LoadQuestion, load: Load) -> Mix | None:
     if question.workload is None:
         return None
-    with kept_warnings(also_logged=False) as warnings:
+    with collected_warnings() as warnings:
         traffic = servers.traffic_from(question.workload, question.columns, needs_times=False)
     load.warnings += warnings
     name, _ = workload_origin(question.workload)

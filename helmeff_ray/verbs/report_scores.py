@@ -4,16 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm.own_suite import has_scores
 from helmeff_ray.reporting.scores import Scores
 from helmeff_ray.reporting.targets import Run, ShownTarget
-from helmeff_ray.verbs.report_warnings import kept_warnings
+from helmeff_ray.verbs.tables import Result
 
 # `tradeoff`, with the user's choices and prices filled in.
-Tradeoff = Callable[..., pa.Table]
+Tradeoff = Callable[..., Result]
 
 
 def scores_of(runs: list[Run], targets: list[ShownTarget], suite: Path | None, tradeoff: Tradeoff) -> Scores:
@@ -21,20 +19,19 @@ def scores_of(runs: list[Run], targets: list[ShownTarget], suite: Path | None, t
     scores = Scores()
     timed = [run.folder for run in runs if any(target.is_timed for target in targets if target.run is run)]
     if suite:
-        with kept_warnings(also_logged=True) as warnings:
-            rows = tradeoff(suite, from_runs=timed or None).to_pylist()
-        scores.add(_named(rows, targets), warnings)
+        result = tradeoff(suite, from_runs=timed or None)
+        scores.add(_named(result.passed_on().to_pylist(), targets), result.warnings)
     for run in runs:
         if not has_scores(run.folder) or (suite and suite.resolve() == run.folder.resolve()):
             continue
         try:
-            with kept_warnings(also_logged=False) as warnings:
-                # Its own trials, where it has any: another run may have a target of the same name.
-                rows = tradeoff(run.folder, from_runs=None if run.folder in timed else timed or None).to_pylist()
+            # Its own trials, where it has any: another run may have a target of the same name.
+            result = tradeoff(run.folder, from_runs=None if run.folder in timed else timed or None)
         except InputError as error:
             scores.add([], [f"{run.name}: its scores are left out. {error}"])
         else:
-            scores.add(_named(rows, [target for target in targets if target.run is run]), warnings)
+            own = [target for target in targets if target.run is run]
+            scores.add(_named(result.table.to_pylist(), own), result.warnings)
     return scores
 
 
