@@ -30,7 +30,8 @@ ARCHITECTURES = ("llama3_2_1b", "llama3_1_8b", "qwen3_32b")
 
 
 def api_words(provider):
-    return provider.words(*SMALL, *PRICE, "sampling=fixed", "grid.concurrency=[1,2]")
+    """The stored run also had `grid.concurrency=[1,2]`, which is retired."""
+    return provider.words(*SMALL, *PRICE, "sampling=fixed")
 
 
 def engine_words(*backends):

@@ -14,11 +14,13 @@ from tests.support.commands import ROOT, rows, timed
 from tests.support.provider import Provider
 
 ANSWERS = json.loads((folders.STORED / "answers.json").read_text())
+# CHANGELOG.md gives the upgrade step for each.
+RETIRED = {"key grid.concurrency", "key grid.extra.concurrency", "metadata fit.under_load", "metadata run.under_load"}
 
 
 def test_nothing_that_was_released_has_gone():
     released = Path(__file__).with_name("interface.txt").read_text().splitlines()
-    today = set(interface())
+    today = set(interface()) | RETIRED
     # What was required may become optional.
     optional = {line.partition(", default")[0] for line in today}
     assert [line for line in released if line not in today and line.removesuffix(", required") not in optional] == []
@@ -66,7 +68,9 @@ def test_an_api_run_goes_on_with_its_spending(cli, tmp_path):
         words = [*folders.api_words(provider), "sampling.repeats=4", f"run_dir={run}"]
         assert cli(*words, f"budget.requests={ANSWERS['api']['rows']}").code == 0 and not provider.seen
         assert cli(*words).code == 0
-    assert_grew(run, "api", 4 * 4 * (1 + 2))
+    # Its three bursts of two in each cell are kept, are not continued, and stay out of the fit.
+    assert_grew(run, "api", 4 * (4 + 3 * 2))
+    assert {row["trials"] for row in cli("fit", run, "--format", "json").json} == {4 * 4}
 
 
 def test_a_replay_goes_on_and_an_import_takes_more(cli, tmp_path, monkeypatch):
