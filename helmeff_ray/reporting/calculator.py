@@ -10,7 +10,6 @@ from helmeff_ray.analysis.models import batches, cost_model
 from helmeff_ray.analysis.models.host import host_warning
 from helmeff_ray.analysis.models.summary import summary_rows
 from helmeff_ray.reporting.answers import Candidate, answer_rows, ask, common_lengths, opening_request
-from helmeff_ray.reporting.failures import Count
 from helmeff_ray.reporting.prices import prices_note, rates_for_script
 from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
 from helmeff_ray.reporting.verdict import LEVEL_RATIO, verdict_of
@@ -82,20 +81,6 @@ class Calculator:
     def summaries(self) -> list[Row]:
         return [_summary(one) for one in self.candidates if one.model.prompt_lengths()]
 
-    def levels(self) -> list[Row]:
-        return [
-            {
-                "Target": one.name,
-                "At once": f"{level['concurrency']:,}",
-                "Failed": level["failed"] + f" ({level['failed_share']})" * bool(level["failed_share"]),
-                "Median": units.duration(level["median_runtime_s"]),
-                "95th percentile": units.duration(level["p95_runtime_s"]),
-                "Tokens/s": units.figure(level["output_tokens_per_s"]),
-            }
-            for one in self.candidates
-            for level in _levels(one)
-        ]
-
     def data(self) -> dict[str, Any]:
         styles = {one: index for index, one in enumerate(self._by_prominence())}
         return {
@@ -114,17 +99,9 @@ class Calculator:
             "cells": one.cells,
             "rates": rates_for_script(one.target.rates),
             "points": one.points,
-            "levels": list(_levels(one)),
             # The same model on dedicated hardware.
             "twins": [other.name for other in self.candidates if is_idealized_twin(one.model, other.model)],
         }
-
-
-def _levels(one: Candidate) -> Iterator[dict[str, Any]]:
-    for level in one.model.under_load:
-        count = one.failures.levels.get(level.concurrency, Count(0, 0))
-        failures = {"failed": str(count), "failed_share": units.percent(count.share) if count.failed else ""}
-        yield level.model_dump(exclude={"requests", "failure_rate"}) | failures
 
 
 def _caveats(one: Candidate) -> Iterator[str | None]:

@@ -4,7 +4,6 @@ import shutil
 
 import numpy as np
 import pytest
-from aiohttp import web
 
 import helmeff_ray
 from helmeff_ray.store.manifest import StageRecord, TargetRecord
@@ -95,21 +94,6 @@ def upgrade(tmp_path_factory):
     return folder
 
 
-class Crowded(Provider):
-    """Refuses a fourth request while it has three."""
-
-    busy = 0
-
-    async def _handle(self, request):
-        if self.busy >= 3:
-            return web.json_response({"error": {"message": "slow down"}}, status=429, headers={"Retry-After": "0"})
-        self.busy += 1
-        try:
-            return await super()._handle(request)
-        finally:
-            self.busy -= 1
-
-
 _QUICK = ["cluster.executor=local", "sampling=fixed", "sampling.repeats=2"]
 _GRID = ["grid.prompt_tokens=[16,512]", "grid.output_tokens=[1,16]"]
 
@@ -125,10 +109,11 @@ def crowded(tmp_path_factory):
     run = tmp_path_factory.mktemp("report") / "api"
     price = ["model.api.price.input_usd_per_million=1", "model.api.price.output_usd_per_million=4"]
     price += ["model.api.price.tiers=[{above_prompt_tokens:5000,input_usd_per_million:2,output_usd_per_million:6}]"]
-    with Crowded(first_token_s=0.03) as provider:
+    with Provider(first_token_s=0.03) as provider:
         faults = [{"status": 500, "message": HOSTILE}, {"status": 503, "message": "draining"}]
-        provider.faults.extend([{}, faults[0], {}, faults[1]])
-        words = provider.words(*_QUICK, *_GRID, *price, "grid.concurrency=[1,3,8]", "model.api.id=acme/large-1")
+        faults.append({"status": 429, "message": "slow down", "headers": {"Retry-After": "0"}})
+        provider.faults.extend([{}, faults[0], {}, faults[1], {}, faults[2]])
+        words = provider.words(*_QUICK, *_GRID, *price, "model.api.id=acme/large-1")
         sweep(*words, f"run_dir={run}")
     return run
 
@@ -138,7 +123,7 @@ def eight_endpoints(tmp_path_factory):
     run = tmp_path_factory.mktemp("report") / "eight"
     with Provider() as provider:
         models = [word for number in range(8) for word in provider.words(name=f"e{number}")[1:]]
-        sweep("+sweep=api", *models, *_QUICK, *_GRID, "grid.concurrency=[1,2]", f"run_dir={run}")
+        sweep("+sweep=api", *models, *_QUICK, *_GRID, f"run_dir={run}")
     return run
 
 

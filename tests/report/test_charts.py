@@ -73,13 +73,13 @@ def test_one_click_picks_a_target_and_it_keeps_its_colour(tab, thirteen):
 
 def test_eight_endpoints_are_all_in_every_chart(tab, eight_endpoints):
     tab.open(eight_endpoints / "report.html")
-    for chart in ("by-output", "by-prompt", "over-time", "load-latency", "load-throughput"):
+    for chart in ("by-output", "by-prompt", "over-time"):
         assert len(set(tab.texts(f"#{chart} .key li"))) == 8
     for chart in ("ranking", "three-runtimes", "spread"):
         assert len(set(tab.texts(f"#{chart} .ytick"))) == 8
 
 
-def test_failures_have_one_count_and_stand_beside_each_level(tab, crowded):
+def test_failures_have_one_count(tab, crowded):
     trials = read_trials(crowded)
     failed = trials.filter(pc.field("status") != "ok")
     count = f"{len(failed)} of {len(trials)}"
@@ -87,10 +87,6 @@ def test_failures_have_one_count_and_stand_beside_each_level(tab, crowded):
     assert re.match(r"acme/large-1 \(\d+% of attempts failed\) takes", tab.text("h1"))
     assert set(re.findall(r"\d+ of \d+(?= attempts)", tab.text("main"))) == {count}
     assert count in tab.text("#caveats") and tab.table("answers")[0]["Failed"] == count
-    levels = {row["At once"]: int(row["Failed"].split()[0]) for row in tab.table("levels")}
-    assert sum(levels.values()) == len(failed) and levels["8"] >= 40
-    for chart in ("load-latency", "load-throughput"):
-        assert re.fullmatch(r"[5-9]\d% failed", tab.texts(f"#{chart} .textpoint")[-1])
     causes = re.findall(r"(\d+) × [a-z ]+ \(HTTP (\d+)\): (.*)", tab.text("main"))
     assert sum(int(number) for number, _, _ in causes) == len(failed)
     messages = {code: message for _, code, message in causes}

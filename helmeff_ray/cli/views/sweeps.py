@@ -32,7 +32,7 @@ def _legend(rows: list[Row]) -> list[str]:
     return [f"{', '.join(names)}: {set_up}" for set_up, names in targets.items()]
 
 
-def _providers(rows: list[Row], table: pa.Table) -> list[str | View]:
+def _providers(rows: list[Row]) -> list[str | View]:
     observed = {
         row["target"]: {
             "target": row["target"],
@@ -44,19 +44,7 @@ def _providers(rows: list[Row], table: pa.Table) -> list[str | View]:
         for row in rows
         if row.get("observed_median_ratio")
     }
-    levels = [
-        {
-            "target": level["target"],
-            "requests at once": str(level["concurrency"]),
-            "median": units.duration(level["median_runtime_s"]),
-            "95th percentile": units.duration(level["p95_runtime_s"]),
-            "first token": units.duration(level["median_first_token_s"]),
-            "tokens/s": units.figure(level["output_tokens_per_s"]),
-            "failed": units.percent(level["failure_rate"]),
-        }
-        for level in json.loads(metadata(table, "under_load"))
-    ]
-    return [View(shown, [""]) for shown in (list(observed.values()), levels) if shown]
+    return [View(list(observed.values()), [""])] if observed else []
 
 
 def _cost_models(rows: list[Row], table: pa.Table) -> View:
@@ -81,7 +69,7 @@ def _cost_models(rows: list[Row], table: pa.Table) -> View:
         else "HELM's method has no intervals."
     )
     legend = ["", *_legend(fitted), margins] if fitted else []
-    return View(shown, below=[*_providers(fitted, table), *_variants(table), *legend])
+    return View(shown, below=[*_providers(fitted), *_variants(table), *legend])
 
 
 def _variants(table: pa.Table) -> list[View]:

@@ -78,7 +78,6 @@ function startCalculator() {
   byId("providers").hidden = !data.targets.some(({ kind, surfaces, helm }) => kind === "denoised" && (surfaces.length || helm));
   drawSpread();
   drawOverTime();
-  drawBursts();
   return showRequest();
 }
 
