@@ -6,6 +6,7 @@ import math
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 
 from helmeff_ray.backends.api.attempt import Attempt
 from helmeff_ray.backends.api.prompts import INSTRUCTION_SLACK
-from helmeff_ray.backends.load.client import Count, Share
+from helmeff_ray.backends.load.client import AskedLengths, Count, Share
 from helmeff_ray.config.load_test import MAX_REQUESTS_A_STAGE
 from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.executor import Process, WorkerLost
@@ -47,9 +48,7 @@ class Played:
     rows: pa.Table
     # Whether the budget held it to fewer requests than were asked for.
     cut_short: bool
-    # The sums of the lengths that its successful requests asked for.
-    asked_prompt_tokens: int
-    asked_output_tokens: int
+    asked: AskedLengths
 
 
 def warm_up_cells(lengths: Traffic, context_tokens: int | None) -> tuple[Cell, Cell]:
@@ -222,8 +221,7 @@ class Clients:
         if stage.concurrency:
             is_spent = any(own.begun >= share.most_requests for own, share in zip(tally.counts, shares, strict=True))
             cut_short = is_spent or tally.usd > usd_allowed
-        asked_prompt_tokens = sum(own.asked_prompt_tokens for own in tally.counts)
-        return Played(rows, cut_short, asked_prompt_tokens, sum(own.asked_output_tokens for own in tally.counts))
+        return Played(rows, cut_short, reduce(AskedLengths.plus, (own.asked for own in tally.counts)))
 
 
 def _lengths(traffic: Traffic) -> tuple[np.ndarray, np.ndarray]:

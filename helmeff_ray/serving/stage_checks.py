@@ -82,6 +82,7 @@ def why_spoilt(record: StageRecord, rows: pa.Table) -> Spoilt | None:
         if outage := outage_in(rows, requests):
             return Spoilt("outage", outage)
         shortfalls = [*_short_lengths(record, _mean_lengths(requests), requests.ok.sum())]
+        shortfalls = shortfalls or [*_short_longest(record, requests)]
         shortfalls += filter(None, [_short_rate(record, rows), _short_concurrency(record, requests)])
     return Spoilt("lighter", "; ".join(shortfalls)) if shortfalls else None
 
@@ -109,6 +110,17 @@ def _short_lengths(record: StageRecord, figures: Mapping[str, float | None], cou
             slack += _SAMPLING_SLACK * (figures.get(f"{name}_std") or 0) / math.sqrt(max(count, 1))
         if got < asked - slack:
             yield f"its {words} have {_tokens(got)} tokens on average, for {_tokens(asked)} asked"
+
+
+def _short_longest(record: StageRecord, requests: Requests) -> Iterator[str]:
+    sides = (
+        ("prompt", requests.prompt_tokens, record.asked_longest_prompt),
+        ("reply", requests.output_tokens, record.asked_longest_output),
+    )
+    for word, tokens, asked in sides:
+        # A tokenizer that splits some words scatters one prompt's length by a fraction of its square root.
+        if asked and (got := tokens[requests.ok].max()) < (1 - LENGTH_TOLERANCE) * asked - math.sqrt(asked):
+            yield f"its longest {word} has {_tokens(got)} tokens, for {_tokens(asked)} asked"
 
 
 def _tokens(mean: float) -> str:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from helmeff_ray import units
@@ -14,11 +15,13 @@ from helmeff_ray.sweep.measurement import Status
 _LEAST_CHANCE, _LEAST_AFFECTED = 1e-3, 3
 # A timeout is the queue's doing if an earlier request waited this share of it and was still answered.
 _QUEUED_SHARE = 0.5
-# A freeze lasts this long, and this many times what any waiting request should take, by that many earlier ones.
-_LEAST_FREEZE_S, _FREEZE_RATIO, _LEAST_EARLIER = 5.0, 5, 10
+# A freeze lasts this long, and this many times what any waiting request should take, by that many other ones.
+_LEAST_FREEZE_S, _FREEZE_RATIO, _LEAST_OTHERS = 5.0, 5, 10
 _MOST_GAPS = 20
 # A failed row has the lengths that were asked for, which the server's counts may miss by this ratio.
 _COUNTING_SLACK = 1.02
+# How our client's error begins when nothing listens at the server's address.
+_NOT_LISTENING = "ClientConnectorError"
 
 
 def outage_in(rows: pa.Table, requests: Requests) -> str | None:
@@ -31,6 +34,9 @@ def _run_of_failures(rows: pa.Table, requests: Requests) -> str | None:
     busy_until = np.r_[-np.inf, np.maximum.accumulate(requests.ended_at[requests.ok])]
     was_busy = busy_until[np.searchsorted(requests.arrival_s[requests.ok], halfway, side="right")] >= halfway
     suspects = unexplained_failures(rows, requests) & ~was_busy
+    refused = suspects & pc.starts_with(rows["error"].cast(pa.string()), _NOT_LISTENING).fill_null(False).to_numpy()
+    if refused.any():
+        return f"at {requests.arrival_s[refused][0]:.1f} s, the server could not be reached"
     starts, ends = np.flatnonzero(np.diff(np.r_[False, suspects, False])).reshape(-1, 2).T
     if not len(starts):
         return None
@@ -68,13 +74,15 @@ def _freeze(requests: Requests) -> str | None:
     long_gaps = np.flatnonzero(gaps_s > _LEAST_FREEZE_S)
     for index in long_gaps[np.argsort(-gaps_s[long_gaps])][:_MOST_GAPS]:
         since, until = events[index], events[index + 1]
-        earlier, waiting = ended_at <= since, (arrival_s < until) & (ended_at >= until)
-        if earlier.sum() < _LEAST_EARLIER or waiting.sum() < _LEAST_AFFECTED:
+        others, waiting = ended_at <= since, (arrival_s < until) & (ended_at >= until)
+        if others.sum() < _LEAST_OTHERS:  # Later requests may meet a backlog, so they count only for an early freeze.
+            others = ~waiting
+        if others.sum() < _LEAST_OTHERS or waiting.sum() < _LEAST_AFFECTED:
             continue
         size = 1.0
         for tokens in (requests.prompt_tokens[streamed], requests.output_tokens[streamed]):
-            size = max(size, tokens[waiting].max() / max(np.median(tokens[earlier]), 1))
-        expected_s = size * np.median((ended_at - arrival_s)[earlier])
+            size = max(size, tokens[waiting].max() / max(np.median(tokens[others]), 1))
+        expected_s = size * np.median((ended_at - arrival_s)[others])
         frozen_s = until - max(since, arrival_s[waiting].min())
         if math.isfinite(expected_s) and frozen_s > max(_LEAST_FREEZE_S, _FREEZE_RATIO * expected_s):
             return f"the server froze for {units.duration(frozen_s)}, until {until:.1f} s into the stage"

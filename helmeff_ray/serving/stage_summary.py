@@ -17,7 +17,8 @@ from helmeff_ray.sweep.measurement import Status
 PERCENTILES = (50, 95, 99)
 # Neighbouring requests share a queue, so the doubt is taken from this many stretches of the stage.
 _BLOCKS = 10
-# How a server sheds load. More than this share of such failures is overload, however quick the other answers are.
+# How a server sheds load. More than this share of such failures is overload, however quick the other answers are,
+# but a single one is not.
 _SHED = (
     Status.RATE_LIMITED,
     Status.SERVER_ERROR,
@@ -134,7 +135,8 @@ def summarize(
     `rate` is the one that was offered. `keeps_up` is given by a simulation, which need not read it from a trend.
     """
     if keeps_up is None:
-        overloaded = bool(requests.shed.mean() > _MOST_SHED_SHARE or (open_loop and _queue_grows(requests)))
+        sheds = requests.shed.sum() > max(1, _MOST_SHED_SHARE * len(requests.shed))
+        overloaded = bool(sheds or (open_loop and _queue_grows(requests)))
     else:
         overloaded = not keeps_up
     if overloaded or not open_loop or (_is_burst(requests) and not rate):
@@ -201,6 +203,8 @@ def _saturated_throughput(requests: Requests, open_loop: bool) -> Floats | None:
     admitted_at = arrival_s + np.nan_to_num(requests.wait_s)
     # The server has all the work it can take until the queue is empty, or the users send their last request.
     since, until = float(ended_at[ok].min()), float((admitted_at if open_loop else arrival_s)[started].max())
+    # One that turns requests away has more than it can take, for as long as they arrive.
+    until = float(arrival_s[requests.shed].max(initial=until))
     if until - since <= _LEAST_WINDOW_SHARE * (since - arrival_s.min()):
         # A single round of requests has no steady part.
         seconds = float(ended_at[ok].max() - arrival_s.min())

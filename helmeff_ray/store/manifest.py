@@ -72,6 +72,9 @@ class StageRecord(Record):
     # The mean lengths that its successful requests asked for. None where that is not known.
     asked_prompt_tokens: float | None = None
     asked_output_tokens: float | None = None
+    # The longest of each. A server that cuts only the long requests hardly moves the means.
+    asked_longest_prompt: int | None = None
+    asked_longest_output: int | None = None
     # Whether the client fell behind, so that its times are partly the client's own.
     client_limited: bool = False
     clients: int | None = None

@@ -52,6 +52,8 @@ def at_rate(rows, **fields):
 N = np.arange(240)
 DRAWS = np.random.default_rng(0).random(240)
 FROZEN_S = np.where((N >= 200) & (N < 232), (232 - N) / 4, 0)
+EARLY_FROZEN_S = np.where((N >= 4) & (N < 36), (36 - N) / 4, 0)
+REFUSED = "ClientConnectorError: Cannot connect to host"
 CASES = {
     "healthy": (steady(), None, False),
     "dies": (failing(N >= 10, "connection_error"), "outage", False),
@@ -59,6 +61,9 @@ CASES = {
     "starts to reject": (failing(N >= 10, "rejected"), "outage", False),
     "freezes": (failing(N >= 200, "timeout", 120), "outage", False),
     "thaws before the timeout": (steady(first_token_s=0.1 + FROZEN_S, runtime_s=0.4 + FROZEN_S), "outage", False),
+    "freezes early": (steady(first_token_s=0.1 + EARLY_FROZEN_S, runtime_s=0.4 + EARLY_FROZEN_S), "outage", False),
+    "is briefly down": (failing(N == 238, "connection_error", runtime_s=0.2, error=REFUSED), "outage", False),
+    "fails once in a short stage": (failing(N == 7, "server_error").slice(0, 16), None, False),
     "never answers": (failing(N >= 0, "server_error"), "unanswered", False),
     "sheds with 503": (failing(DRAWS < 0.45, "server_error"), None, True),
     "sheds inside streams": (failing(DRAWS < 0.45, "stream_error"), None, True),
@@ -91,6 +96,17 @@ def test_concurrency_and_a_summarys_lengths_are_held_against_what_was_asked():
     for mean, spoilt in ((18, None), (10, "lighter")):
         summary = {"output_tokens": mean, "output_tokens_std": 8}
         assert at_rate(steady(0), asked=None, summary=summary, requests=100)["spoilt"] == spoilt
+
+
+@pytest.mark.parametrize(("side", "usual"), [("prompt", 2000), ("output", 20)])
+def test_a_server_that_cuts_only_the_longest_requests_makes_a_stage_lighter(side, usual):
+    for longest, spoilt in ((4096, "lighter"), (4900, None)):
+        rows = steady(**{f"{side}_tokens": np.where(N == 7, longest, usual)})
+        assert at_rate(rows, **{f"asked_longest_{side}": 5000})["spoilt"] == spoilt
+
+
+def test_throughput_counts_the_time_in_which_every_request_was_turned_away():
+    assert at_rate(failing(N >= 60, "rate_limited"))["requests_per_s"] == pytest.approx(60 / 60, rel=0.05)
 
 
 def test_a_reply_without_a_real_stream_cannot_pass_a_tpot_limit_unseen():
@@ -243,6 +259,7 @@ def test_a_server_that_shortens_requests_gives_no_result(cli, tmp_path):
         provider.count, provider.template_tokens = lambda text: len(text) // 4, 37
         result = cli(*words)
     assert result.code == 0 and result.json[0]["share_within_limits"] == 1
+    assert [stages_in(tmp_path)["users-2"][f"asked_longest_{side}"] for side in ("prompt", "output")] == [900, 20]
     assert all(row["prompt_tokens"] == pytest.approx(900, rel=0.002) for row in load_rows(tmp_path))
 
 

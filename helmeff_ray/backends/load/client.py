@@ -38,15 +38,30 @@ class Share:
     surcharge_usd: float = 0.0
 
 
+class AskedLengths(NamedTuple):
+    """What the successful requests asked for: the sums of their lengths, and the longest."""
+
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    longest_prompt: int = 0
+    longest_output: int = 0
+
+    def plus(self, other: "AskedLengths") -> "AskedLengths":
+        return AskedLengths(
+            self.prompt_tokens + other.prompt_tokens,
+            self.output_tokens + other.output_tokens,
+            max(self.longest_prompt, other.longest_prompt),
+            max(self.longest_output, other.longest_output),
+        )
+
+
 class Count(NamedTuple):
     begun: int = 0
     ended: int = 0
     # Of those that have ended. A request whose bill is not known counts at the most that it can be.
     usd: float = 0.0
     finished: bool = False
-    # The sums of the lengths that its successful requests asked for.
-    asked_prompt_tokens: int = 0
-    asked_output_tokens: int = 0
+    asked: AskedLengths = AskedLengths()
 
 
 class _Sent(NamedTuple):
@@ -68,7 +83,7 @@ class Player:
         self._unread: list[_Sent] = []
         self._in_flight: set[asyncio.Task[Any]] = set()
         self._begun, self._ended, self._usd = 0, 0, 0.0
-        self._asked_prompt_tokens = self._asked_output_tokens = 0
+        self._asked = AskedLengths()
         # Or collections would walk every object of the libraries, while a request is due.
         gc.collect()
         gc.freeze()
@@ -86,9 +101,7 @@ class Player:
             for sent in self._unread:
                 self._record(sent, read_exchange(sent.exchange, sent.request, self._worker.dialect).measured)
             self._unread = []
-        return Count(
-            self._begun, self._ended, self._usd, finished, self._asked_prompt_tokens, self._asked_output_tokens
-        )
+        return Count(self._begun, self._ended, self._usd, finished, self._asked)
 
     def stop(self) -> None:
         """No more is begun. What is in flight is waited for."""
@@ -179,6 +192,6 @@ class Player:
         self.rows.add(figures, measured.status.value, error, token_times_s)
         self._ended += 1
         if ok:
-            self._asked_prompt_tokens += sent.cell.prompt_tokens
-            self._asked_output_tokens += sent.cell.output_tokens
+            lengths = sent.cell.prompt_tokens, sent.cell.output_tokens
+            self._asked = self._asked.plus(AskedLengths(*lengths, *lengths))
         self._usd += endpoint.most_usd(sent.cell) + self._share.surcharge_usd if usd is None else usd
