@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import pkgutil
+import re
 import sys
 from dataclasses import replace
 from typing import Any
@@ -25,11 +26,13 @@ _DIALECTS = (
     "helmeff_ray.backends.api.gemini:SPEC",
 )
 _SERVERS = (
-    "helmeff_ray.backends.servers.vllm:SPEC",
+    "helmeff_ray.backends.vllm.server:SPEC",
     "helmeff_ray.backends.servers.sglang:SPEC",
     "helmeff_ray.backends.servers.llama_cpp:SPEC",
     "helmeff_ray.backends.servers.command:SPEC",
 )
+# Where a provider with a dialect of its own also speaks OpenAI's: Gemini's /v1beta/openai, and Vertex AI's /openapi.
+_OPENAI_COMPATIBLE_PATH = re.compile(r"/(openai|openapi)(/v\d\w*)?/*$")
 
 
 @functools.cache
@@ -61,9 +64,17 @@ def default_dialect() -> DialectSpec:
     return next(iter(dialects().values()))
 
 
+def dialect_of_url(path: str, providers_own: str) -> str | None:
+    """The dialect that a URL's path asks for, in place of its provider's own."""
+    if routed := dialect_of_route(path):
+        return routed.name
+    own = dialects().get(providers_own, default_dialect())
+    return default_dialect().name if _OPENAI_COMPATIBLE_PATH.search(path) and not own.openai_compatible else None
+
+
 def stored_spec(backend: str) -> Spec:
     """For a name that was read from a run folder, which must never cause an import."""
-    by_path = {path: spec for spec in engines().values() for path in (spec.class_path, *spec.other_paths)}
+    by_path = {spec.class_path: spec for spec in engines().values()}
     served_only = {name: server.engine for name, server in servers().items()}
     return (
         (served_only | shipped_specs()).get(backend) or by_path.get(backend) or EngineSpec(backend, class_path=backend)

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from helmeff_ray.sweep.deployment import Deployment
+from helmeff_ray.sweep.parallelism import Parallelism
+
 if TYPE_CHECKING:
     from helmeff_ray.backends.api.dialect import Dialect
-    from helmeff_ray.backends.servers.launch import Launch, Site
     from helmeff_ray.sweep.cells import Cell
-    from helmeff_ray.sweep.parallelism import Parallelism
-    from helmeff_ray.sweep.target import Target
 
 
-def no_problems(target: "Target") -> Iterable[str]:
+def no_problems(target: Deployment) -> Iterable[str]:
     return ()
 
 
-def refusing(keys_by_option: Mapping[str, str]) -> Callable[["Target"], Iterable[str]]:
+def refusing(keys_by_option: Mapping[str, str]) -> Callable[[Deployment], Iterable[str]]:
     """An `option_problems` for options that other keys of the entry set."""
     return lambda target: (
         f"engine.{option} is not passed through; use the entry's {keys_by_option[option]}"
@@ -24,19 +24,19 @@ def refusing(keys_by_option: Mapping[str, str]) -> Callable[["Target"], Iterable
     )
 
 
-def _runs_every_cell(target: "Target", cell: "Cell") -> str | None:
+def _runs_every_cell(target: Deployment, cell: "Cell") -> str | None:
     return None
 
 
-def _never(target: "Target") -> bool:
+def _never(target: Deployment) -> bool:
     return False
 
 
-def _nothing_expected(target: "Target") -> dict[str, Any]:
+def _nothing_expected(target: Deployment) -> dict[str, Any]:
     return {}
 
 
-def graphs_as_wanted(target: "Target") -> dict[str, Any]:
+def graphs_as_wanted(target: Deployment) -> dict[str, Any]:
     """The `expected_settings` of an engine that runs our own loop."""
     return {"cuda_graphs": target.wants_graphs}
 
@@ -57,8 +57,6 @@ class EngineSpec:
 
     name: str
     class_path: str
-    # Shorter paths that lead to the same class.
-    other_paths: tuple[str, ...] = ()
     # The package's extra that installs it, which is also the name of its module.
     extra: str | None = None
 
@@ -71,7 +69,7 @@ class EngineSpec:
     # Where tp is above the number of key-value heads.
     copies_kv_heads: bool = True
     # How it spreads a model over GPUs. None for an engine of which only tp and pp are known.
-    parallelism: Callable[["Target"], "Parallelism"] | None = None
+    parallelism: Callable[[Deployment], Parallelism] | None = None
     # The last output token is never fed back, but some engines keep a position for it.
     holds_last_token: bool = False
     survives_out_of_memory: bool = True
@@ -79,16 +77,16 @@ class EngineSpec:
     context_option: str = "max_model_len"
 
     # Options that would make its rows describe something that did not run; models and cells that it cannot run.
-    option_problems: Callable[["Target"], Iterable[str]] = no_problems
-    model_problems: Callable[["Target"], Iterable[str]] = no_problems
-    cell_problem: Callable[["Target", "Cell"], str | None] = _runs_every_cell
+    option_problems: Callable[[Deployment], Iterable[str]] = no_problems
+    model_problems: Callable[[Deployment], Iterable[str]] = no_problems
+    cell_problem: Callable[[Deployment, "Cell"], str | None] = _runs_every_cell
 
     # A function of a model's type that imports the engine, and gives each option that it takes as an `Option`.
     options_path: str | None = None
-    speculates: Callable[["Target"], bool] = _never
+    speculates: Callable[[Deployment], bool] = _never
 
     # The keys of `Engine.settings` that can be told before it loads on a GPU, with their values.
-    expected_settings: Callable[["Target"], dict[str, Any]] = _nothing_expected
+    expected_settings: Callable[[Deployment], dict[str, Any]] = _nothing_expected
     # The keys that describe the engine and not one model. Targets that differ in one are never pooled.
     stack_settings: tuple[str, ...] = ("cuda_graphs", "kv_cache_dtype", "quantization", "layers")
     # For each key that was added after a release, its value in that release's runs. Without one they cannot resume.
@@ -126,8 +124,8 @@ class ServerSpec:
     name: str
     # The rules for its models and layouts.
     engine: EngineSpec
-    # Called on the node. Raises InputError.
-    launch: Callable[["Site"], "Launch"]
+    # The path of a function that is called on the node with a `Site`, and returns a `Launch` or raises InputError.
+    launch_path: str
     spans_nodes: bool = False
     # For a server written in Python: its package, then the others whose versions are recorded.
     packages: tuple[str, ...] = ()

@@ -7,25 +7,23 @@ from urllib.parse import SplitResult, urlsplit
 
 from omegaconf import DictConfig, OmegaConf
 
-from helmeff_ray.registry import default_dialect, dialect_of_route, dialects
+from helmeff_ray.config.schema import KnownBackends
 
 Presets = Callable[[str], DictConfig]
 
 # A URL on one of these hosts needs no `provider`.
 _HOSTS = {"api.openai.com": "openai", "api.anthropic.com": "anthropic", "generativelanguage.googleapis.com": "gemini"}
-# Where a provider with a dialect of its own also speaks OpenAI's: Gemini's /v1beta/openai, and Vertex AI's /openapi.
-_OPENAI_COMPATIBLE_PATH = re.compile(r"/(openai|openapi)(/v\d\w*)?/*$")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-def with_provider(entry: Any, presets: Presets) -> Any:
+def with_provider(entry: Any, presets: Presets, backends: KnownBackends) -> Any:
     if not isinstance(entry, DictConfig):
         return entry
     preset = _preset_of(entry, presets)
     defaults = preset.copy()
     if not preset and "url" in entry and not entry.get("serve"):
-        defaults.backend = default_dialect().name
-    _adapt_to_url(defaults, preset, _url_of(entry))
+        defaults.backend = backends.default_dialect
+    _adapt_to_url(defaults, preset, _url_of(entry), backends)
     whole = OmegaConf.merge(defaults, {key: value for key, value in entry.items_ex(False) if value is not None})
     assert isinstance(whole, DictConfig)
     if isinstance(entry.get("variants"), DictConfig):
@@ -33,7 +31,7 @@ def with_provider(entry: Any, presets: Presets) -> Any:
         for name, variant in entry.variants.items():
             if isinstance(variant, DictConfig) and variant.get("url"):
                 own = OmegaConf.create({"key_env": preset.get("key_env"), "backend": preset.get("backend")})
-                _adapt_to_url(own, preset, _url_of(variant))
+                _adapt_to_url(own, preset, _url_of(variant), backends)
                 if not shares_key and "key_env" not in variant:
                     whole.variants[name].key_env = own.key_env
                 if own.backend and not (entry.get("backend") or variant.get("backend")):
@@ -67,15 +65,12 @@ def _url_of(entry: DictConfig) -> SplitResult:
     return url
 
 
-def _adapt_to_url(defaults: DictConfig, preset: DictConfig, url: SplitResult) -> None:
+def _adapt_to_url(defaults: DictConfig, preset: DictConfig, url: SplitResult, backends: KnownBackends) -> None:
     """The preset's key stays on the preset's host, and the URL's path may name another dialect."""
     if not _is_on_host_of(preset, url):
         defaults.key_env = None
-    own_dialect = dialects().get(preset.get("backend"), default_dialect())
-    if routed := dialect_of_route(url.path):
-        defaults.backend = routed.name
-    elif _OPENAI_COMPATIBLE_PATH.search(url.path) and not own_dialect.openai_compatible:
-        defaults.backend = default_dialect().name
+    if dialect := backends.dialect_of_url(url.path, preset.get("backend")):
+        defaults.backend = dialect
 
 
 def _is_on_host_of(preset: DictConfig, url: SplitResult) -> bool:

@@ -2,9 +2,10 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from helmeff_ray.config.endpoint import EndpointKeys
 from helmeff_ray.config.fields import Axis, Count, Positive, Section, Tokens, merged
@@ -13,18 +14,29 @@ from helmeff_ray.config.prices import Price, TokenPrice, Training
 from helmeff_ray.config.score import Score
 from helmeff_ray.config.slurm import Slurm
 from helmeff_ray.errors import suggest
-from helmeff_ray.registry import servers, shipped_specs
 
 MAX_CELLS = 10_000
 MAX_TRIALS = 10_000_000
+DEFAULT_SERVER = "vllm"
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 
-def _backend(name: str) -> str:
-    if name not in shipped_specs() and not re.fullmatch(r"\w+(\.\w+)+", name):
+class KnownBackends(NamedTuple):
+    """What the registry holds. It is the context of validation, without which a backend's name is not checked."""
+
+    names: list[str]
+    servers: list[str]
+    default_dialect: str
+    # Takes a URL's path and its provider's dialect. Returns the dialect that the path asks for, if any.
+    dialect_of_url: Callable[[str, str], str | None]
+
+
+def _backend(name: str, info: ValidationInfo) -> str:
+    known: KnownBackends | None = info.context
+    if known and name not in known.names and not re.fullmatch(r"\w+(\.\w+)+", name):
         raise ValueError(
-            f"unknown backend {name!r}. {suggest(name, shipped_specs())} A class of your own goes by its dotted path."
+            f"unknown backend {name!r}. {suggest(name, known.names)} A class of your own goes by its dotted path."
         )
     return name
 
@@ -49,16 +61,16 @@ def _model_name(name: str) -> str:
     return name
 
 
-def _server(value: Any) -> Any:
-    presets = [name for name in servers() if name != "command"]
+def _server(value: Any, info: ValidationInfo) -> Any:
+    known: KnownBackends | None = info.context
     if isinstance(value, list | tuple):
         words = tuple(map(_word, value))
         if not any("{port}" in word for word in words):
             raise ValueError("its command must take {port}, so that the sweep can give it a free one")
         return words
-    name = presets[0] if value is True else value
-    if name and str(name).replace(".", "_").replace("-", "_") not in presets:
-        hint = suggest(str(name), presets)
+    name = DEFAULT_SERVER if value is True else value
+    if known and name and str(name).replace(".", "_").replace("-", "_") not in known.servers:
+        hint = suggest(str(name), known.servers)
         raise ValueError(f"takes a server's name, or a command as a list of words, [my-server,--port,{{port}}]. {hint}")
     return name and name.replace(".", "_").replace("-", "_")
 

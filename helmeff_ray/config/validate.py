@@ -8,14 +8,14 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from helmeff_ray.config.schema import Config, Model
+from helmeff_ray.config.schema import Config, KnownBackends, Model
 from helmeff_ray.errors import InputError, suggest
 
 _MOST_LINES = 6
 _VARIANT = re.compile(r"\.variants\.[^.]+")
 
 
-def validate(tree: dict[str, Any]) -> Config:
+def validate(tree: dict[str, Any], backends: KnownBackends) -> Config:
     models = tree.get("model")
     if not models:
         raise InputError("This sweep has no model. Add model=NAME, or model=owner/name for one on the hub.")
@@ -27,7 +27,7 @@ def validate(tree: dict[str, Any]) -> Config:
                 "In a model file, put the settings under one top-level key, the name."
             )
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate(tree, context=backends)
     except ValidationError as error:
         lines = list(dict.fromkeys(_line(detail) for detail in error.errors()))
         # A mistake in an entry is in each of its variants too.

@@ -257,8 +257,6 @@ def _fate(target: Target, cell: Cell, max_batch_tokens: int | None) -> Fate:
         return served_as(cell, target.spec, target.endpoint)
     if target.served:
         return served_as(cell, dialects()[target.served.dialect], target.served.endpoint)
-    if not cell.served_alone:
-        return Fate(None, "concurrency is for endpoints; see grid.batch_size")
     problem = target.engine_spec.cell_problem(target, cell)
     return Fate(None, problem) if problem else Fate(cell)
 

@@ -5,12 +5,10 @@ The rules are those of vLLM 0.35, SGLang 1.0 and megatron-core 0.16.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from helmeff_ray.sweep.anatomy import Matrices
-
-if TYPE_CHECKING:
-    from helmeff_ray.sweep.target import Target
+from helmeff_ray.sweep.deployment import Deployment
 
 # vLLM and SGLang pad the vocabulary to a multiple of this, whatever tp is.
 _VOCABULARY_PADDING = 64
@@ -70,7 +68,7 @@ class Parallelism:
 class _Options:
     """A target's engine options under any spelling that a command line takes. It notes the ones that are invalid."""
 
-    def __init__(self, target: "Target", refused: dict[str, Any]) -> None:
+    def __init__(self, target: Deployment, refused: dict[str, Any]) -> None:
         self.values = {name.replace("-", "_"): value for name, value in target.engine.items() if value is not None}
         self.problems = [
             f"engine.{name} is not supported, since the sweep places each rank itself; "
@@ -94,30 +92,30 @@ def _first(problems: Iterable[str]) -> str | None:
     return next(iter(problems), None)
 
 
-def _layers(target: "Target") -> int:
+def _layers(target: Deployment) -> int:
     shape = target.anatomy or target.architecture
     return shape.layers if shape else 0
 
 
-def _model_type(target: "Target") -> str | None:
+def _model_type(target: Deployment) -> str | None:
     return target.shape.model_type if target.shape else None
 
 
-def _is_dense(target: "Target") -> bool:
+def _is_dense(target: Deployment) -> bool:
     return target.anatomy is not None and target.anatomy.experts == 1
 
 
-def _even_stages(target: "Target", last_longer: int) -> tuple[int, ...]:
+def _even_stages(target: Deployment, last_longer: int) -> tuple[int, ...]:
     """The spare layers go one each to the stages that end with `last_longer`."""
     each, spare = divmod(_layers(target), target.pp)
     return tuple(each + (last_longer - spare < stage <= last_longer) for stage in range(target.pp)) if each else ()
 
 
-def _plain(target: "Target") -> Parallelism:
+def _plain(target: Deployment) -> Parallelism:
     return Parallelism(_even_stages(target, target.pp - 2), target.tp, target.tp, target.tp)
 
 
-def of_unknown_engine(target: "Target") -> Parallelism:
+def of_unknown_engine(target: Deployment) -> Parallelism:
     """A user's own command or class gets tp × pp GPUs, whatever its options mean."""
     options = _Options(target, {})
     dp, problem = options.count("data_parallel_size", "dp_size"), None
@@ -126,11 +124,11 @@ def of_unknown_engine(target: "Target") -> Parallelism:
     return replace(_plain(target), option_problem=_first(options.problems), layout_problem=problem)
 
 
-def of_vllm(target: "Target") -> Parallelism:
+def of_vllm(target: Deployment, as_server: bool = False) -> Parallelism:
     options = _Options(target, _VLLM_REFUSED)
     dp, dcp = options.count("data_parallel_size"), options.count("decode_context_parallel_size")
     has_ep = bool(options.values.get("enable_expert_parallel"))
-    if dp > 1 and not target.served:
+    if dp > 1 and not as_server:
         options.problems.append(f"vLLM has data parallelism only as a server; add model.{target.model}.serve=vllm")
     if has_ep and _is_dense(target):
         options.problems.append("engine.enable_expert_parallel needs a mixture of experts, and this model is dense")
@@ -151,21 +149,21 @@ def of_vllm(target: "Target") -> Parallelism:
     )
 
 
-def _vllm_layout_problems(target: "Target", dcp: int) -> Iterator[str]:
+def _vllm_layout_problems(target: Deployment, dcp: int) -> Iterator[str]:
     if target.pp > 1 and _model_type(target) in _VLLM_WITHOUT_PIPELINE:
         yield f"vLLM has no pipeline parallelism for {_model_type(target)}"
     yield from _vocabulary_problems(target)
     yield from _dcp_problems(target, target.tp, dcp)
 
 
-def _vocabulary_problems(target: "Target") -> Iterator[str]:
+def _vocabulary_problems(target: Deployment) -> Iterator[str]:
     if target.shape:
         padded = -(-target.shape.vocabulary // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
         if padded % target.tp:
             yield f"its padded vocabulary of {padded} does not divide by tp={target.tp}"
 
 
-def _dcp_problems(target: "Target", attention_tp: int, dcp: int) -> Iterator[str]:
+def _dcp_problems(target: Deployment, attention_tp: int, dcp: int) -> Iterator[str]:
     """Only ranks that would hold copies of a key-value head can split its cache."""
     cache = target.anatomy.cache if target.anatomy else None
     kv_heads = max((tensors.heads for tensors in cache or ()), default=1)
@@ -173,7 +171,7 @@ def _dcp_problems(target: "Target", attention_tp: int, dcp: int) -> Iterator[str
         yield f"decode context parallelism of {dcp} needs a tp that is a multiple of {kv_heads * dcp}"
 
 
-def of_sglang(target: "Target") -> Parallelism:
+def of_sglang(target: Deployment) -> Parallelism:
     options, tp = _Options(target, _SGLANG_REFUSED), target.tp
     dp = options.count("dp_size", "data_parallel_size", "dp")
     attention_dp = options.count("attn_dp_size", "attention_data_parallel_size")
@@ -213,7 +211,7 @@ def of_sglang(target: "Target") -> Parallelism:
     )
 
 
-def of_megatron(target: "Target") -> Parallelism:
+def of_megatron(target: Deployment) -> Parallelism:
     """Our builder gives the first stage all spare layers, unless an option says otherwise."""
     options, layers = _Options(target, _MEGATRON_REFUSED), _layers(target)
     each, spare = divmod(layers, target.pp)

@@ -1,22 +1,17 @@
 """A target whose server the sweep starts itself, and measures over HTTP."""
 
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from helmeff_ray.config.schema import Config, Model
+from helmeff_ray.config.schema import DEFAULT_SERVER, Config, Model
 from helmeff_ray.errors import InputError
 from helmeff_ray.registry import dialects, engines, servers
 from helmeff_ray.specs import ServerSpec
 from helmeff_ray.sweep.endpoint import Endpoint, endpoint_of
 
-if TYPE_CHECKING:
-    from helmeff_ray.sweep.target import Target
-
 OWN_COMMAND = "command"
-_DEFAULT_SERVER, _DEFAULT_DIALECT = "vllm", "openai-completions"
+_DEFAULT_DIALECT = "openai-completions"
 _NOT_STARTED = "http://127.0.0.1/v1"
 
 
@@ -45,7 +40,7 @@ def as_served(name: str, model: Model, config: Config) -> tuple[Model, Served | 
     own_dialects = [backend for backend in model.backend if backend in dialects()]
     serve = model.serve
     if serve is None and config.needs_servers and not own_dialects:
-        serve = _DEFAULT_SERVER
+        serve = DEFAULT_SERVER
     if model.python and not (isinstance(serve, str) and servers()[serve].packages):
         presets = " or ".join(f"serve={preset}" for preset, spec in servers().items() if spec.packages)
         raise InputError(f"model.{name}.python is the Python of its server, and goes only with {presets}.")
@@ -83,6 +78,5 @@ def _program(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path)) if os.sep in path else path
 
 
-def backends_of_this_python(targets: Iterable["Target"]) -> list[str]:
-    """The backends that must be installed where the sweep runs."""
+def backends_of_this_python(targets):  # type: ignore[no-untyped-def]
     return list(dict.fromkeys(target.backend for target in targets if not (target.served and target.served.python)))

@@ -1,15 +1,15 @@
 """One thing that is measured: a model on a backend, in one layout, dtype and variant, on one type of GPU."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from helmeff_ray.config.prices import Training
 from helmeff_ray.registry import spec_of
 from helmeff_ray.specs import EngineSpec, Spec
-from helmeff_ray.sweep.anatomy import Anatomy
-from helmeff_ray.sweep.architecture import Architecture
 from helmeff_ray.sweep.cells import Cell
+from helmeff_ray.sweep.deployment import Deployment
 from helmeff_ray.sweep.endpoint import Endpoint
 from helmeff_ray.sweep.parallelism import Parallelism, of_unknown_engine
 from helmeff_ray.sweep.recording import Recording
@@ -17,27 +17,7 @@ from helmeff_ray.sweep.served import Served
 
 
 @dataclass(frozen=True)
-class Target:
-    name: str
-    model: str
-    backend: str
-    id: str | None = None
-    tp: int = 1
-    pp: int = 1
-    # tp=auto: tp and pp are chosen again once the GPUs are known.
-    auto_layout: bool = False
-    spread_stages: bool = False
-    dtype: str = "auto"
-    weights: str = "random"
-    tokenizer: str | None = None
-    engine: dict[str, Any] = field(default_factory=dict)
-    # The fields of config.json, and whether they came from the sweep's config rather than from `id`.
-    model_config: dict[str, Any] = field(default_factory=dict)
-    inline_config: bool = False
-    architecture: Architecture | None = None
-    # As transformers builds it, or why it cannot.
-    anatomy: Anatomy | None = None
-    unsized: str | None = None
+class Target(Deployment):
     context_tokens: int | None = None
     cells: tuple[Cell, ...] = ()
     # Cells that are left out, by reason.
@@ -53,10 +33,6 @@ class Target:
     # Facts about the model that do not change what is measured.
     helm_name: str | None = None
     training: Training | None = None
-    # On a resume, the `Engine.settings` of the trials that are stored.
-    begun_with: dict[str, Any] = field(default_factory=dict)
-    # Why its steps cannot be replayed as CUDA graphs, once that has been found.
-    graph_failure: str | None = None
     variant: str | None = None
     # The type of GPU that it must run on, where the sweep names one.
     accelerator: str | None = None
@@ -78,44 +54,13 @@ class Target:
         return isinstance(self.spec, EngineSpec) and self.spec.loads_models
 
     @property
-    def shape(self) -> Architecture | None:
-        """Its dimensions, with its family's defaults filled in where those are known."""
-        return (self.anatomy and self.anatomy.shape) or self.architecture
-
-    @property
     def expected_settings(self) -> dict[str, Any]:
         return self.spec.expected_settings(self) if isinstance(self.spec, EngineSpec) else {}
-
-    @property
-    def sizing_fields(self) -> dict[str, Any]:
-        """Its config, with a quantization config that was given as an engine option."""
-        given = self.engine.get("quantization_config")
-        return self.model_config | ({"quantization_config": given} if isinstance(given, dict) else {})
 
     @property
     def replays_on_a_gpu(self) -> bool | None:
         """None where that is not ours to know, as for an endpoint or a user's own backend."""
         return self.expected_settings.get("cuda_graphs")
-
-    def dtype_on(self, on_gpu: bool, has_bfloat16: bool = True) -> str:
-        """auto is float32 on a CPU; on a GPU it is the model's own 16-bit type, or else bfloat16."""
-        if self.dtype != "auto":
-            return self.dtype
-        if not on_gpu:
-            return "float32"
-        own = self.model_config.get("dtype") or self.model_config.get("torch_dtype")
-        return "bfloat16" if has_bfloat16 and own != "float16" else "float16"
-
-    @property
-    def wants_graphs(self) -> bool:
-        """Whether its steps are replayed, if it runs on a GPU. A run that began eagerly goes on so."""
-        by_default = self.begun_with.get("cuda_graphs", True)
-        return bool(self.engine.get("cuda_graphs", by_default)) and self.graph_failure is None
-
-    @property
-    def options_for_engine(self) -> dict[str, Any]:
-        """`engine`, without the option that is ours."""
-        return {name: value for name, value in self.engine.items() if name != "cuda_graphs"}
 
     @property
     def runs_engine(self) -> bool:
@@ -174,3 +119,8 @@ class Target:
             settings |= {"replays": self.recording.origin, "noise": self.recording.noise}
             settings["scale"] = self.recording.settings.get("scale", 1)
         return settings
+
+
+def backends_of_this_python(targets: Iterable[Target]) -> list[str]:
+    """The backends that must be installed where the sweep runs."""
+    return list(dict.fromkeys(target.backend for target in targets if not (target.served and target.served.python)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.servers.hooks.helmeff_vllm import settings_of
-from helmeff_ray.backends.servers.launch import Site
+from helmeff_ray.backends.servers.launch import Site, launch_at
 from helmeff_ray.backends.vllm.options import engine_options, engine_variables
 
 _KERNEL_MODULES = (
@@ -89,7 +89,7 @@ def _served(target, seat):
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
-    launch = target.served.spec.launch(Site(target, seat, "127.0.0.1", 8000, 0, "m", sys.executable))
+    launch = launch_at(Site(target, seat, "127.0.0.1", 8000, 0, "m", sys.executable))
     os.environ.update(launch.variables)
     arguments = _serve_parser().parse_args(launch.words[launch.words.index("serve") + 1 :])
     arguments.model = arguments.model_tag

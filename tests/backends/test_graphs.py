@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from helmeff_ray.assets.texts import load_text
 from helmeff_ray.backends.graphs import cache, device
 from helmeff_ray.backends.protocol import Seat
-from helmeff_ray.backends.transformers import TransformersBackend
+from helmeff_ray.backends.transformers.backend import TransformersBackend
 from helmeff_ray.backends.transformers.recordable import unpadded_mask
 from helmeff_ray.backends.worker import Worker
 from helmeff_ray.config.schema import Prompts

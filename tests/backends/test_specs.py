@@ -91,7 +91,6 @@ def test_the_specs_import_no_engine_and_no_client():
     "backend",
     [
         "vllm",
-        "helmeff_ray.backends.vllm.VllmBackend",
         "helmeff_ray.backends.vllm.backend.VllmBackend",
         "tests.support.own_vllm.OwnVllm",
     ],

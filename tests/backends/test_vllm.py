@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from helmeff_ray.backends.protocol import DoesNotFit, Seat
-from helmeff_ray.backends.servers.launch import Site
+from helmeff_ray.backends.servers.launch import Site, launch_at
 from helmeff_ray.backends.vllm.kv_cache import Group, KvCache
 from helmeff_ray.backends.vllm.options import engine_options
 from helmeff_ray.backends.worker import Worker
@@ -115,7 +115,7 @@ def test_a_served_run_of_the_last_release_resumes_and_is_not_pooled_with_a_new_o
 
     def launch(begun_with):
         site = Site(replace(target, begun_with=begun_with), Seat("cuda:0"), "127.0.0.1", 8000, 0, "m")
-        return target.served.spec.launch(site)
+        return launch_at(site)
 
     def set_up(settings):
         return SetUp(target.settings(), {"settings": settings})

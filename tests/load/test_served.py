@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from helmeff_ray.backends.protocol import Seat
-from helmeff_ray.backends.servers.launch import Site
+from helmeff_ray.backends.servers.launch import Site, launch_at
 from helmeff_ray.errors import InputError
 from helmeff_ray.runner import service_job
 from helmeff_ray.store.outputs import log_path
@@ -152,10 +152,10 @@ def test_llama_cpp_is_given_its_layout_and_must_see_its_gpus(tmp_path, monkeypat
     target = make_target({"prompt_tokens": 8, "output_tokens": 8}, serve="llama_cpp", id="some/GGUF", **layout)
     site = Site(target, Seat("cuda:0"), "127.0.0.1", 8000, 0, "m")
     if flags:
-        assert flags in " ".join(target.served.spec.launch(site).words)
+        assert flags in " ".join(launch_at(site).words)
     else:
         with pytest.raises(InputError, match=f"shows {gpus}"):
-            target.served.spec.launch(site)
+            launch_at(site)
 
 
 @pytest.mark.llama_cpp

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from helmeff_ray.backends.graphs import device
-from helmeff_ray.backends.transformers import TransformersBackend
+from helmeff_ray.backends.transformers.backend import TransformersBackend
 
 TRANSFORMERS = "tests.support.graphs.ReplayedTransformers"
 MEGATRON = "tests.support.megatron_graphs.ReplayedMegatron"

@@ -1,4 +1,4 @@
-from helmeff_ray.backends.vllm import VllmBackend
+from helmeff_ray.backends.vllm.backend import VllmBackend
 
 
 class OwnVllm(VllmBackend):

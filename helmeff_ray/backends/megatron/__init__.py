@@ -1,26 +1,23 @@
 """megatron-core's GPTModel, one process per rank."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from helmeff_ray.specs import EngineSpec, graphs_as_wanted
+from helmeff_ray.sweep.deployment import Deployment
 from helmeff_ray.sweep.parallelism import of_megatron
-
-if TYPE_CHECKING:
-    from helmeff_ray.sweep.target import Target
 
 _FAMILIES = ("gpt2", "llama", "mistral", "qwen2")
 _ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu")
 _OWN_GRAPH_OPTIONS = {"cuda_graph_impl", "enable_cuda_graph", "external_cuda_graph"}
 
 
-def _option_problems(target: "Target") -> Iterator[str]:
+def _option_problems(target: Deployment) -> Iterator[str]:
     for option in sorted(target.engine.keys() & _OWN_GRAPH_OPTIONS):
         if target.engine[option] not in (False, "none"):
             yield f"engine.{option} is Megatron's own way to CUDA graphs, which fails here; see engine.cuda_graphs"
 
 
-def _model_problems(target: "Target") -> Iterator[str]:
+def _model_problems(target: Deployment) -> Iterator[str]:
     fields, shape = target.model_config, target.architecture
     if shape is None or shape.model_type not in _FAMILIES:
         yield f"Megatron cannot represent model_type {fields.get('model_type')}, only {', '.join(_FAMILIES)}"

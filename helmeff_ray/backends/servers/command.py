@@ -1,19 +1,14 @@
 """A user's own command. Its words reach the program as they are, through no shell."""
 
 import re
-from typing import TYPE_CHECKING
 
+from helmeff_ray.backends.protocol import Engine
+from helmeff_ray.backends.servers.launch import Launch, Site, as_flags
 from helmeff_ray.errors import InputError
 from helmeff_ray.specs import EngineSpec, ServerSpec
 
-if TYPE_CHECKING:
-    from helmeff_ray.backends.servers.launch import Launch, Site
 
-
-def _launch(site: "Site") -> "Launch":
-    from helmeff_ray.backends.protocol import Engine
-    from helmeff_ray.backends.servers.launch import Launch, as_flags
-
+def launch(site: Site) -> Launch:
     target, seat = site.target, site.seat
     assert target.served is not None
     command = target.served.command
@@ -43,4 +38,4 @@ def _launch(site: "Site") -> "Launch":
     )
 
 
-SPEC = ServerSpec("command", EngineSpec("command", class_path=""), _launch, spans_nodes=True)
+SPEC = ServerSpec("command", EngineSpec("command", class_path=""), f"{__name__}:launch", spans_nodes=True)

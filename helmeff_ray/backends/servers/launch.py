@@ -1,6 +1,7 @@
 """What a server's spec is told, and what it answers."""
 
 import json
+import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -50,6 +51,12 @@ class Launch:
     variables: dict[str, str] = field(default_factory=dict)
     # Called with its origin and key.
     report: Callable[[str, str], Report] = _nothing_to_report
+
+
+def launch_at(site: Site) -> Launch:
+    assert site.target.served is not None
+    launch: Callable[[Site], Launch] = pkgutil.resolve_name(site.target.served.spec.launch_path)
+    return launch(site)
 
 
 def as_flags(options: Mapping[str, Any]) -> list[str]:

@@ -5,14 +5,12 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from helmeff_ray.backends.protocol import Engine
+from helmeff_ray.backends.servers.launch import Launch, Site, as_flags
 from helmeff_ray.errors import InputError
 from helmeff_ray.specs import EngineSpec, ServerSpec, refusing
-
-if TYPE_CHECKING:
-    from helmeff_ray.backends.servers.launch import Launch, Site
-    from helmeff_ray.sweep.target import Target
+from helmeff_ray.sweep.deployment import Deployment
 
 _PROGRAM = "llama-server"
 _ANSWER_TIMEOUT_S = 60
@@ -23,10 +21,7 @@ _SET_ELSEWHERE = dict.fromkeys(("hf_repo", "model_url", "docker_repo"), "id") | 
 _GPU = re.compile(r"^\s+\S+: .*\([1-9]\d* MiB, \d+ MiB free\)", re.MULTILINE)
 
 
-def _launch(site: "Site") -> "Launch":
-    from helmeff_ray.backends.protocol import Engine
-    from helmeff_ray.backends.servers.launch import Launch, as_flags
-
+def launch(site: Site) -> Launch:
     if shutil.which(_PROGRAM) is None:
         raise InputError(f"{_PROGRAM} is not on the PATH")
     target, model = site.target, str(site.target.id)
@@ -65,11 +60,11 @@ def _require_gpus(count: int) -> None:
         )
 
 
-def _split_modes(target: "Target") -> tuple[str, ...]:
+def _split_modes(target: Deployment) -> tuple[str, ...]:
     return _TENSOR_SPLITS if target.tp > 1 else _PIPELINE_SPLITS if target.pp > 1 else ()
 
 
-def _option_problems(target: "Target") -> Iterator[str]:
+def _option_problems(target: Deployment) -> Iterator[str]:
     yield from refusing(_SET_ELSEWHERE)(target)
     if target.tp > 1 and target.pp > 1:
         yield "llama.cpp splits a model by tensor or by layer, and not both; set either tp or pp"
@@ -82,7 +77,7 @@ def _is_file(model: str) -> bool:
     return model.lower().endswith(".gguf")
 
 
-def _model_problems(target: "Target") -> Iterator[str]:
+def _model_problems(target: Deployment) -> Iterator[str]:
     if target.id is None or target.weights == "random":
         yield "llama.cpp needs real weights: set id to a .gguf file, or to a hub repository of them"
     elif _is_file(target.id) and not Path(target.id).is_file():
@@ -99,4 +94,4 @@ _ENGINE = EngineSpec(
     option_problems=_option_problems,
     model_problems=_model_problems,
 )
-SPEC = ServerSpec("llama_cpp", _ENGINE, _launch)
+SPEC = ServerSpec("llama_cpp", _ENGINE, f"{__name__}:launch")

@@ -15,7 +15,7 @@ from helmeff_ray.backends.machine import gpu_handles, this_machine
 from helmeff_ray.backends.protocol import Engine, Seat
 from helmeff_ray.backends.reports import Loaded
 from helmeff_ray.backends.servers.gateway import Gateway
-from helmeff_ray.backends.servers.launch import KEY_VARIABLE, Site
+from helmeff_ray.backends.servers.launch import KEY_VARIABLE, Site, launch_at
 from helmeff_ray.backends.servers.limits import get, stated_limits
 from helmeff_ray.backends.servers.process import ServerProcess
 from helmeff_ray.backends.servers.python import Python
@@ -87,7 +87,7 @@ class Server:
             python = Python(served.python)
             site = replace(site, python=python.path, versions=python.checked_versions(target, self._machine))
             variables |= python.variables
-        launch = served.spec.launch(site)
+        launch = launch_at(site)
         self._engine, self._report = launch.engine, launch.report
         keys = dict.fromkeys((KEY_VARIABLE, *launch.key_variables), served.key)
         self._unsent = f"$ {shlex.join(launch.words)}\n"

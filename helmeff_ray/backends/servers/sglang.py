@@ -1,14 +1,12 @@
 """SGLang's server, with its own default limits. The flags are those of SGLang 1.0."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from helmeff_ray.backends.resuming import as_first_recorded, expert_routing
+from helmeff_ray.backends.protocol import Engine
+from helmeff_ray.backends.servers.launch import Launch, Site, as_flags
 from helmeff_ray.specs import EngineSpec, ServerSpec, refusing
+from helmeff_ray.sweep.deployment import Deployment
 from helmeff_ray.sweep.parallelism import of_sglang
-
-if TYPE_CHECKING:
-    from helmeff_ray.backends.servers.launch import Launch, Site
-    from helmeff_ray.sweep.target import Target
 
 _GRAPHS_OFF = {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
 _SET_ELSEWHERE = {
@@ -18,10 +16,8 @@ _SET_ELSEWHERE = {
 } | dict.fromkeys(("tp", "tp_size", "pp_size", "nnodes", "node_rank", "dist_init_addr"), "tp and pp")
 
 
-def _launch(site: "Site") -> "Launch":
+def launch(site: Site) -> Launch:
     from helmeff_ray.backends.model_files import model_folder, revision_of
-    from helmeff_ray.backends.protocol import Engine
-    from helmeff_ray.backends.servers.launch import Launch, as_flags
     from helmeff_ray.backends.servers.tokenizer import tokenizer_folder
 
     target, seat = site.target, site.seat
@@ -46,19 +42,19 @@ def _launch(site: "Site") -> "Launch":
     settings["cuda_graphs"] = settings["cuda_graphs"] and seat.device != "cpu"
     return Launch(
         [site.python, "-m", "helmeff_sglang", *as_flags(options | target.options_for_engine)],
-        Engine(target.dtype, site.versions, as_first_recorded(target, settings)),
-        variables={"SGLANG_SIMULATE_UNIFORM_EXPERTS": "1"} if expert_routing(target) else {},
+        Engine(target.dtype, site.versions, target.as_first_recorded(settings)),
+        variables={"SGLANG_SIMULATE_UNIFORM_EXPERTS": "1"} if target.expert_routing else {},
     )
 
 
-def _expected_settings(target: "Target") -> dict[str, Any]:
+def _expected_settings(target: Deployment) -> dict[str, Any]:
     options = target.engine
     decodes_eagerly = options.get("disable_decode_cuda_graph") or options.get("cuda_graph_backend_decode") == "disabled"
     return {
         "cuda_graphs": options.get("cuda_graphs", True) and not decodes_eagerly,
         "kv_cache_dtype": options.get("kv_cache_dtype", "auto"),
         "quantization": options.get("quantization"),
-        "expert_routing": expert_routing(target),
+        "expert_routing": target.expert_routing,
     }
 
 
@@ -74,4 +70,4 @@ _ENGINE = EngineSpec(
     expected_settings=_expected_settings,
 )
 # It pins its torch, so its own version says which that is.
-SPEC = ServerSpec("sglang", _ENGINE, _launch, spans_nodes=True, packages=("sglang",))
+SPEC = ServerSpec("sglang", _ENGINE, f"{__name__}:launch", spans_nodes=True, packages=("sglang",))

@@ -9,7 +9,6 @@ import transformers
 
 from helmeff_ray.backends.model_files import checked_config, revision_of, source_folder
 from helmeff_ray.backends.protocol import Engine, Seat
-from helmeff_ray.backends.resuming import expert_routing
 from helmeff_ray.backends.torch_backend import TorchBackend
 from helmeff_ray.backends.torch_loop import Step, choose_tokens
 from helmeff_ray.backends.transformers.recordable import recordable
@@ -45,7 +44,7 @@ class TransformersBackend(TorchBackend):
             return auto.from_pretrained(folder, **options).to(self._device)
         with torch.device(self._device):
             model = auto.from_config(config, **options)
-        if expert_routing(target):
+        if target.expert_routing:
             _keep_tokens_distinct(model)
         return model
 
@@ -60,7 +59,7 @@ class TransformersBackend(TorchBackend):
                 "revision": revision_of(self._target),
                 "cuda_graphs": self.replays,
             }
-            | ({"expert_routing": routing} if (routing := expert_routing(self._target)) else {}),
+            | ({"expert_routing": routing} if (routing := self._target.expert_routing) else {}),
         )
 
     def steps(self, prompt: torch.Tensor, count: int, sample: bool) -> Iterator[Step]:

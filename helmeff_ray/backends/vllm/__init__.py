@@ -1,17 +1,15 @@
 """vLLM, with the settings of a deployment."""
 
-import pkgutil
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from helmeff_ray.backends.resuming import expert_routing, predates
 from helmeff_ray.backends.vllm.quantization import quantization_settings
 from helmeff_ray.specs import EngineSpec
+from helmeff_ray.sweep.deployment import Deployment
 from helmeff_ray.sweep.parallelism import of_vllm
 
 if TYPE_CHECKING:
     from helmeff_ray.sweep.cells import Cell
-    from helmeff_ray.sweep.target import Target
 
 _GRAPHS_OFF = ("NONE", "none", 0)
 _KERNEL_ADVICE = {
@@ -20,36 +18,36 @@ _KERNEL_ADVICE = {
 }
 
 
-def _option_problems(target: "Target") -> Iterator[str]:
+def _option_problems(target: Deployment) -> Iterator[str]:
     if target.engine.get("enable_prefix_caching", False) is not False:  # vLLM reads null as "on".
         yield "the prefix cache stays off, since a cache hit is not a measurement of prefill"
 
 
-def _model_problems(target: "Target") -> Iterator[str]:
+def _model_problems(target: Deployment) -> Iterator[str]:
     if target.architecture and target.architecture.encoder_layers:
         yield "vLLM does not serve encoder-decoder text models; use backend=transformers"
 
 
-def _cell_problem(target: "Target", cell: "Cell") -> str | None:
+def _cell_problem(target: Deployment, cell: "Cell") -> str | None:
     most = target.engine.get("max_num_seqs")
     if isinstance(most, int) and cell.sequences > most:
         return f"more sequences than engine.max_num_seqs={most}, so vLLM would run them in turns"
     return None
 
 
-def _expected_settings(target: "Target") -> dict[str, Any]:
+def _expected_settings(target: Deployment) -> dict[str, Any]:
     options = target.engine
     compilation = options.get("compilation_config")
     mode_is_off = isinstance(compilation, dict) and compilation.get("cudagraph_mode") in _GRAPHS_OFF
     return {
         "cuda_graphs": options.get("cuda_graphs", True) and not options.get("enforce_eager") and not mode_is_off,
-        "expert_routing": expert_routing(target),
+        "expert_routing": target.expert_routing,
     } | quantization_settings(target.model_config, options)
 
 
-def unrecorded_kernels(target: "Target", settings: dict[str, Any]) -> str | None:
+def unrecorded_kernels(target: Deployment, settings: dict[str, Any]) -> str | None:
     """The caveat of a resumed target whose first rows may have run on other kernels."""
-    if names := [name for name in _KERNEL_ADVICE if predates(target, name) and settings.get(name) == "on"]:
+    if names := [name for name in _KERNEL_ADVICE if target.predates(name) and settings.get(name) == "on"]:
         return (
             f"it was resumed with {' and '.join(names)} on, and its first rows did not record which kernels they used"
         )
@@ -59,7 +57,6 @@ def unrecorded_kernels(target: "Target", settings: dict[str, Any]) -> str | None
 SPEC = EngineSpec(
     name="vllm",
     class_path=f"{__name__}.backend.VllmBackend",
-    other_paths=(f"{__name__}.VllmBackend",),
     extra="vllm",
     loads_models=True,
     starts_own_ranks=True,
@@ -81,10 +78,3 @@ SPEC = EngineSpec(
     fast_path_settings=("cuda_graph_mode", "graphed_prefill_tokens", *_KERNEL_ADVICE),
     fast_path_advice=_KERNEL_ADVICE,
 )  # fmt: skip
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, or `plan` would wait for torch.
-    if f"{__name__}.{name}" in SPEC.other_paths:
-        return pkgutil.resolve_name(SPEC.class_path)
-    raise AttributeError(name)

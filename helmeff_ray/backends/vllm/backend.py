@@ -8,11 +8,10 @@ import torch
 
 from helmeff_ray.backends.model_files import revision_of
 from helmeff_ray.backends.protocol import Engine, Generation, Seat
-from helmeff_ray.backends.resuming import as_first_recorded
 from helmeff_ray.backends.servers.hooks.helmeff_vllm import settings_of
-from helmeff_ray.backends.vllm import SPEC, unrecorded_kernels
+from helmeff_ray.backends.vllm import unrecorded_kernels
 from helmeff_ray.backends.vllm.kv_cache import KvCache
-from helmeff_ray.backends.vllm.options import engine_options, engine_variables, is_sized_for_grid
+from helmeff_ray.backends.vllm.options import engine_options, engine_variables
 from helmeff_ray.errors import InputError
 from helmeff_ray.sweep.target import Target
 
@@ -44,8 +43,8 @@ class VllmBackend:
         compilation = config.compilation_config
         found = settings_of(config)
         settings = found | {"sized_for": "deployment", "revision": revision_of(self._target)}
-        if is_sized_for_grid(self._target):
-            settings |= SPEC.earlier_settings
+        if self._target.begun_with.get("sized_for") == "grid":
+            settings |= {"sized_for": "grid", "graphed_prefill_tokens": None}
         # The tests' CPU platform declares itself through this attribute.
         caveat = type(current_platform).__dict__.get("timing_caveat")
         return Engine(
@@ -55,7 +54,7 @@ class VllmBackend:
                 "vllm": vllm.__version__,
                 "transformers": transformers.__version__,
             },
-            settings=as_first_recorded(self._target, settings),
+            settings=self._target.as_first_recorded(settings),
             caveat=caveat or unrecorded_kernels(self._target, found),
             sizes={
                 "kv_cache_bytes": self._cache.size_bytes,

@@ -4,7 +4,6 @@ from typing import Any
 
 from helmeff_ray.backends.model_files import model_folder
 from helmeff_ray.backends.protocol import Seat
-from helmeff_ray.backends.resuming import expert_routing, predates
 from helmeff_ray.sweep.architecture import context_limit
 from helmeff_ray.sweep.target import Target
 
@@ -30,17 +29,12 @@ _GRAPH_SIZE_OPTIONS = {
     "cudagraph_capture_sizes",
     "max_cudagraph_capture_size",
 }
-_SEQUENCES_OF_EARLIER_RUNS = 8
-
-
-def is_sized_for_grid(target: Target) -> bool:
-    """A run that began with limits cut to its grid goes on with them."""
-    return bool(target.begun_with) and target.begun_with.get("sized_for") != "deployment"
+_LEAST_SEQUENCES_FOR_A_GRID = 8
 
 
 def engine_variables(target: Target) -> dict[str, str]:
     """The environment of the engine's process. vLLM hands it on to every rank, on other nodes too."""
-    routing = expert_routing(target)
+    routing = target.expert_routing
     return {"VLLM_NO_USAGE_STATS": "1"} | ({"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": routing} if routing else {})
 
 
@@ -72,12 +66,13 @@ def engine_options(target: Target, seat: Seat) -> dict[str, Any]:
     options = model_options(target, seat) | {"skip_tokenizer_init": True, "enable_prefix_caching": False}
     if seat.nodes > 1:
         options["distributed_executor_backend"] = "ray"
-    if not is_sized_for_grid(target):
+    if target.begun_with.get("sized_for") != "grid":
         return options | with_fixed_limits(target)
+    # The stored trials ran with limits cut to the grid, so the rest must too.
     grid_limits = {
         "max_num_batched_tokens": _TOKENS_PER_STEP,
         "max_model_len": target.longest_sequence,
-        "max_num_seqs": max(_SEQUENCES_OF_EARLIER_RUNS, *(cell.sequences for cell in target.cells)),
+        "max_num_seqs": max(_LEAST_SEQUENCES_FOR_A_GRID, *(cell.sequences for cell in target.cells)),
     }
     return options | grid_limits | target.options_for_engine
 
@@ -110,7 +105,7 @@ def _with_graphed_prefill(target: Target, options: dict[str, Any]) -> dict[str, 
         compilation = {"mode": compilation}
     if compilation.keys() & _GRAPH_SIZE_OPTIONS:
         return compilation
-    if predates(target, "prefill_graphs"):
+    if target.predates("prefill_graphs"):
         return compilation | {"max_prefill_cudagraph_capture_tokens": GRAPHED_PREFILL_TOKENS}
     step_tokens = options["max_num_batched_tokens"]
     largest = min(step_tokens, GRAPHED_PREFILL_TOKENS) if type(step_tokens) is int else GRAPHED_PREFILL_TOKENS

@@ -15,8 +15,7 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.registry import require_installed
 from helmeff_ray.sweep.gpus import datasheet
 from helmeff_ray.sweep.layout import GIB, choose_layout, remedy, weights_problem
-from helmeff_ray.sweep.served import backends_of_this_python
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.sweep.target import Target, backends_of_this_python
 
 log = logging.getLogger(__name__)
 

@@ -76,18 +76,13 @@ def _check_cpus() -> None:
         )
 
 
-def check_driver() -> int:
-    if _granted_gpus() and (problem := driver_problem(this_machine())):
-        raise StartFailed(problem)
-    return 0
-
-
 def survey(interface: str, with_driver: bool) -> int:
     """Tell the job's script this node's GPUs, and where a head could listen on it."""
     _check_cpus()
-    if with_driver:
-        check_driver()
-    print(f"helmeff-node {os.environ['SLURMD_NODENAME']} {_granted_gpus()} {_head_address(interface)}")
+    if with_driver and _granted_gpus() and (problem := driver_problem(this_machine())):
+        raise StartFailed(problem)
+    host = own_address(interface)
+    print(f"helmeff-node {os.environ['SLURMD_NODENAME']} {_granted_gpus()} {host}:{_free_port(host)}")
     return 0
 
 
@@ -231,17 +226,11 @@ def _free_port(host: str) -> int:
         return int(probe.getsockname()[1])
 
 
-def _head_address(interface: str) -> str:
-    host = own_address(interface)
-    return f"{host}:{_free_port(host)}"
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--interface", default="")
     parser.add_argument("--startup-s", type=float, required=True)
-    # Scripts that earlier versions left in run folders call `driver` and `address`.
-    parser.add_argument("role", choices=("survey", "driver", "address", "head", "join"))
+    parser.add_argument("role", choices=("survey", "head", "join"))
     parser.add_argument("rest", nargs=argparse.REMAINDER, help="the role's own arguments")
     options = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGUSR1):
@@ -250,19 +239,14 @@ def main() -> int:
     try:
         if options.role == "survey":
             return survey(options.interface, with_driver=options.rest == ["yes"])
-        if options.role == "driver":
-            return check_driver()
         if options.role == "head":
             return head(options.rest[0], options.interface, deadline, options.rest[1:])
-        if options.role == "join":
-            return join(options.rest[0], options.interface, deadline)
-        print(_head_address(options.interface))
+        return join(options.rest[0], options.interface, deadline)
     except StopRequested:
         return _RESUMABLE if options.role == "head" else 0
     except StartFailed as error:
         print(f"error: on {os.environ['SLURMD_NODENAME']}: {error}", file=sys.stderr)
         return 1
-    return 0
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
 """`vllm serve`, with its own default limits, as a deployment would start it."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
+from helmeff_ray.backends.protocol import Engine
+from helmeff_ray.backends.servers.launch import Launch, Report, Site, as_flags
 from helmeff_ray.backends.vllm import SPEC as ENGINE
 from helmeff_ray.backends.vllm import unrecorded_kernels
 from helmeff_ray.specs import ServerSpec, no_problems
-
-if TYPE_CHECKING:
-    from helmeff_ray.backends.servers.launch import Launch, Report, Site
+from helmeff_ray.sweep.parallelism import of_vllm
 
 _OPTIONS = "helmeff_ray.backends.engine_options:of_vllm_server"
 _MIDDLEWARE = "helmeff_vllm.Middleware"
@@ -17,10 +18,8 @@ _REPORT_TIMEOUT_S = 90
 _LIMITS = {"step_tokens": "max_num_batched_tokens", "max_sequences": "max_num_seqs"}
 
 
-def _launch(site: "Site") -> "Launch":
+def launch(site: Site) -> Launch:
     from helmeff_ray.backends.model_files import revision_of
-    from helmeff_ray.backends.protocol import Engine
-    from helmeff_ray.backends.servers.launch import Launch, Report, as_flags
     from helmeff_ray.backends.servers.tokenizer import tokenizer_folder
     from helmeff_ray.backends.vllm.options import engine_variables, model_options, with_fixed_limits
 
@@ -58,9 +57,8 @@ def _launch(site: "Site") -> "Launch":
     )
 
 
-def _report(origin: str, key: str) -> "Report":
+def _report(origin: str, key: str) -> Report:
     from helmeff_ray.backends.servers.hooks.helmeff_vllm import SETTINGS_ROUTE
-    from helmeff_ray.backends.servers.launch import Report
     from helmeff_ray.backends.servers.limits import get
 
     settings: dict[str, Any] | None = get(origin + SETTINGS_ROUTE, key, _REPORT_TIMEOUT_S).json
@@ -69,5 +67,7 @@ def _report(origin: str, key: str) -> "Report":
     return Report(settings, {name: settings[option] for name, option in _LIMITS.items()}, [])
 
 
-_ENGINE = replace(ENGINE, option_problems=no_problems, options_path=_OPTIONS)
-SPEC = ServerSpec("vllm", _ENGINE, _launch, spans_nodes=True, packages=("vllm", "torch", "transformers"))
+_ENGINE = replace(
+    ENGINE, option_problems=no_problems, options_path=_OPTIONS, parallelism=partial(of_vllm, as_server=True)
+)
+SPEC = ServerSpec("vllm", _ENGINE, f"{__name__}:launch", spans_nodes=True, packages=("vllm", "torch", "transformers"))
