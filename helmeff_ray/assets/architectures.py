@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.assets import hub
 from helmeff_ray.errors import InputError
 from helmeff_ray.sweep.catalog import catalog
@@ -21,4 +22,4 @@ def config_fields(arch: str | Path) -> dict[str, Any]:
     try:
         return hub.model_config(hub.locate(str(arch)))
     except OSError as error:
-        raise InputError(f"--arch: {error}.") from error
+        raise InputError(f"{flag('--arch')}: {error}.") from error

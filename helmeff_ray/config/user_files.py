@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.resources import config_groups
 from helmeff_ray.textfile import read_text
@@ -13,7 +14,7 @@ from helmeff_ray.textfile import read_text
 def stage(config_dir: Path, staging: Path) -> dict[str, list[str]]:
     """Write each group's files under `staging` as UTF-8 .yaml, and return their names by group."""
     if not config_dir.is_dir():
-        raise InputError(f"--config-dir: there is no folder {config_dir}.")
+        raise InputError(f"{flag('--config-dir')}: there is no folder {config_dir}.")
     groups = config_groups()
     found: dict[str, list[str]] = {}
     for group, built_in in groups.items():
@@ -25,7 +26,7 @@ def stage(config_dir: Path, staging: Path) -> dict[str, list[str]]:
             copy.write_text(_quote_clock_times(read_text(file)), encoding="utf-8")
             found.setdefault(group, []).append(file.stem)
     if not found:
-        raise InputError(f"--config-dir: {config_dir} has no YAML file in any of {'/, '.join(groups)}/.")
+        raise InputError(f"{flag('--config-dir')}: {config_dir} has no YAML file in any of {'/, '.join(groups)}/.")
     return found
 
 
