@@ -1,4 +1,4 @@
-"""The two errors that a caller can act on, and the wording they share."""
+"""The errors that a caller can act on, and the wording that errors and warnings share."""
 
 import difflib
 from collections.abc import Iterable
@@ -20,6 +20,26 @@ def suggest(given: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(given, names, n=1, cutoff=0.7):
         return f"Did you mean {close[0]}?"
     return f"Choose from: {', '.join(names)}."
+
+
+def listing(names: Iterable[str], most: int = 4) -> str:
+    """The first few distinct names, and a count of the rest."""
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if len(distinct) > most else "")
+
+
+def by_note(notes: Iterable[tuple[str, str | None]]) -> dict[str, list[str]]:
+    """Each distinct note, with the names of the targets that it is about."""
+    names: dict[str, list[str]] = {}
+    for name, note in dict.fromkeys(notes):
+        if note:
+            names.setdefault(note.rstrip("."), []).append(name)
+    return names
+
+
+def as_sentences(notes: Iterable[tuple[str, str | None]]) -> list[str]:
+    """One sentence for each distinct note, which begins with the names of the targets that it is about."""
+    return [f"{listing(names)}: {note}{'' if note.endswith('?') else '.'}" for note, names in by_note(notes).items()]
 
 
 def describe(error: BaseException, limit: int = 600) -> str:

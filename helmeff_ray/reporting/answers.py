@@ -3,23 +3,29 @@
 import itertools
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from helmeff_ray import units
+from helmeff_ray.analysis.columns import floats, good_trials
 from helmeff_ray.analysis.fits.outline import Outline
-from helmeff_ray.analysis.models.cost_model import NoAnswer
+from helmeff_ray.analysis.fits.samples import Floats
+from helmeff_ray.analysis.models.cost_model import CostModel, NoAnswer
 from helmeff_ray.analysis.models.host import host_warning
+from helmeff_ray.analysis.models.provider import of_main_answerer
+from helmeff_ray.errors import as_sentences
 from helmeff_ray.reporting.failures import Failures
-from helmeff_ray.reporting.points import points_of
 from helmeff_ray.reporting.prices import price_text
-from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
+from helmeff_ray.reporting.targets import Row, ShownTarget
 
 # The page opens on the measured request that is nearest to this.
 _USUAL_LENGTHS = {"prompt": 512, "output": 64}
 # A menu holds the lengths that were measured most, and none that is rare beside the commonest.
 _MOST_LENGTHS, _LEAST_SHARE_OF_COMMONEST = 30, 1 / 8
+# The script's name for each column of a cell.
+_CELL = {"prompt": "prompt_tokens", "output": "output_tokens", "batch_size": "batch_size", "completions": "completions"}
 
 
 class Request(NamedTuple):
@@ -34,7 +40,7 @@ class Candidate:
 
     def __init__(self, target: ShownTarget, most_points: int, other_flags: list[str]) -> None:
         self.target, self.name, self.model = target, target.name, target.model
-        self.points = points_of(target.model, target.trials, most_points)
+        self.points = _points_of(target.model, target.trials, most_points)
         self.failures = Failures(target.trials)
         self._other_flags = other_flags
 
@@ -83,14 +89,13 @@ def answer_of(candidate: Candidate, request: Request) -> Answer:
 
 def ask(candidates: list[Candidate], request: Request) -> tuple[list[Answer], list[str]]:
     """The answers, fastest first, and a sentence for each reason why there is none."""
-    answers, reasons = [], []
+    answers, refusals = [], []
     for candidate in candidates:
         try:
             answers.append(answer_of(candidate, request))
         except NoAnswer as error:
-            reasons.append((candidate.name, str(error)))
-    refusals = [f"{some_of(names)}: no answer, since {reason}." for reason, names in by_note(reasons).items()]
-    return sorted(answers, key=lambda answer: answer.runtime), refusals
+            refusals.append((candidate.name, f"no answer, since {error}"))
+    return sorted(answers, key=lambda answer: answer.runtime), as_sentences(refusals)
 
 
 def answer_rows(answers: list[Answer], request: Request) -> list[Row]:
@@ -133,3 +138,30 @@ def opening_request(candidates: list[Candidate]) -> Request:
     distance = abs(np.log(prompt / _USUAL_LENGTHS["prompt"])) + abs(np.log(output / _USUAL_LENGTHS["output"]))
     best = np.lexsort((distance, -answering))[0]
     return Request(int(prompt[best]), int(output[best]), *axes)
+
+
+def _points_of(model: CostModel, trials: pa.Table, most: int) -> dict[str, Any]:
+    """Each cell's median on a dedicated device, and single requests of a shared service, thinned to `most`."""
+    rows = good_trials(trials)
+    columns = _requests(of_main_answerer(rows)) if model.kind == "denoised" else _medians(rows)
+    count = len(columns["runtime"])
+    kept = np.sort(np.random.default_rng(0).permutation(count)[:most])
+    whole = {name: values[kept].astype(int).tolist() for name, values in columns.items() if name != "runtime"}
+    return whole | {"runtime": columns["runtime"][kept].round(6).tolist(), "thinned": count > most}
+
+
+def _requests(rows: pa.Table) -> dict[str, Floats]:
+    columns = {name: floats(rows, column) for name, column in _CELL.items()} | {"runtime": floats(rows, "runtime_s")}
+    if not rows["started_at"].null_count:
+        columns["at"] = rows["started_at"].cast(pa.int64()).to_numpy() / 1000
+    return columns
+
+
+def _medians(rows: pa.Table) -> dict[str, Floats]:
+    rows = rows.select([*_CELL.values(), "runtime_s"]).sort_by("runtime_s")
+    cells = rows.group_by(list(_CELL.values()), use_threads=False).aggregate([("runtime_s", "list")])
+    runtimes = cells["runtime_s_list"].combine_chunks()
+    ordered, bounds = runtimes.values.to_numpy(), runtimes.offsets.to_numpy()
+    starts, counts = bounds[:-1], np.diff(bounds)
+    median = (ordered[starts + counts // 2] + ordered[starts + (counts - 1) // 2]) / 2
+    return {name: floats(cells, column) for name, column in _CELL.items()} | {"runtime": median}

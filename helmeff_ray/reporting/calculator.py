@@ -9,9 +9,10 @@ from helmeff_ray.analysis.fits import surface
 from helmeff_ray.analysis.models import batches, cost_model
 from helmeff_ray.analysis.models.host import host_warning
 from helmeff_ray.analysis.models.summary import summary_rows
+from helmeff_ray.errors import as_sentences
 from helmeff_ray.reporting.answers import Candidate, answer_rows, ask, common_lengths, opening_request
 from helmeff_ray.reporting.prices import prices_note, rates_for_script
-from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
+from helmeff_ray.reporting.targets import Row, ShownTarget
 from helmeff_ray.reporting.verdict import LEVEL_RATIO, verdict_of
 
 # A judgement: with more points than these, the page grows large and its charts slow.
@@ -58,7 +59,7 @@ class Calculator:
 
     def _by_prominence(self) -> list[Candidate]:
         """The fastest, the cheapest, and then the rest by speed. Colours and caveats are given in this order."""
-        rivals = [answer for answer in self._answers if not answer.candidate.target.run.is_baseline]
+        rivals = [answer for answer in self._answers if not answer.candidate.target.is_baseline]
         priced = sorted((answer for answer in rivals if answer.cost is not None), key=lambda answer: answer.cost or 0)
         ranked = [answer.candidate for answer in (*rivals[:1], *priced[:1], *self._answers)]
         return list(dict.fromkeys([*ranked, *self.candidates]))
@@ -66,7 +67,7 @@ class Calculator:
     def caveats(self) -> list[str]:
         """Those that `predict` gives with any answer."""
         notes = [(one.name, note) for one in self._by_prominence() for note in _caveats(one)]
-        caveats = [f"{some_of(names)}: {note}." for note, names in by_note(notes).items()]
+        caveats = as_sentences(notes)
         kinds = [text for kind, text in _KINDS.items() if any(one.model.kind == kind for one in self.candidates)]
         return caveats + [f"Kinds differ: {'; '.join(kinds)}."] * (len(kinds) > 1)
 
@@ -93,8 +94,8 @@ class Calculator:
     def _target_data(self, one: Candidate) -> dict[str, Any]:
         return one.model.model_dump(mode="json", include=_SCRIPTS_FIELDS) | {
             "name": one.name,
-            "is_baseline": one.target.run.is_baseline,
-            "run": one.target.run.name,
+            "is_baseline": one.target.is_baseline,
+            "run": one.target.run_name,
             "flags": one.flags,
             "cells": one.cells,
             "rates": rates_for_script(one.target.rates),
@@ -125,9 +126,9 @@ def _summary(one: Candidate) -> Row:
         "Batch": f"{batch_size:,}" * (batch_size > 1),
         "Completions": f"{completions:,}" * (completions > 1),
         "Prompts measured": f"{first['prompt_tokens']:,} – {last['prompt_tokens']:,}",
-        "First token, shortest": units.duration_with_margin(first["first_token_s"], first["first_token_high_s"]),
-        "First token, longest": units.duration_with_margin(last["first_token_s"], last["first_token_high_s"]),
-        "Per output token": units.duration_with_margin(first["output_token_s"], first["output_token_high_s"]),
+        "TTFT, shortest prompt": units.duration_with_margin(first["first_token_s"], first["first_token_high_s"]),
+        "TTFT, longest prompt": units.duration_with_margin(last["first_token_s"], last["first_token_high_s"]),
+        "TPOT": units.duration_with_margin(first["output_token_s"], first["output_token_high_s"]),
         "Fit error": units.percent(one.model.fit_error),
         "Trials": f"{first['trials']:,}" if first["trials"] else "",
     }

@@ -7,7 +7,9 @@ from typing import Any
 from helmeff_ray import units
 from helmeff_ray.analysis.comparisons.findings import Verdict
 from helmeff_ray.analysis.comparisons.variants import variant_changes
-from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
+from helmeff_ray.analysis.models.model_file import model_of
+from helmeff_ray.errors import as_sentences, listing
+from helmeff_ray.reporting.targets import Row, ShownTarget
 
 # A row of `compare`.
 Finding = dict[str, Any]
@@ -32,9 +34,9 @@ class Changes:
     notes: list[tuple[str, str | None]] = field(default_factory=list)
 
     def headline(self) -> str:
-        against = f"{some_of(self.new)} against {some_of(self.baselines)}"
+        against = f"{listing(self.new)} against {listing(self.baselines)}"
         if not self.findings:
-            return f"Nothing could be compared with {some_of(self.baselines)}"
+            return f"Nothing could be compared with {listing(self.baselines)}"
         parts = [f"{self._who(found)} {words}" for verdict, words in _BREAKAGES.items() if (found := self._of(verdict))]
         for verdict in (Verdict.SLOWER, Verdict.FASTER):
             if found := self._of(verdict):
@@ -66,7 +68,7 @@ class Changes:
         for row in self.findings:
             if row["drift_percent"] is not None:
                 notes.append((_label(row), f"a drift of {_signed(row['drift_percent'])} was taken out"))
-        return [f"{some_of(names)}: {note}." for note, names in by_note(notes).items()]
+        return as_sentences(notes)
 
 
 def _size(findings: list[Finding], verdict: Verdict) -> str:
@@ -124,7 +126,7 @@ class Variants:
 
 
 def _variant_findings(targets: list[ShownTarget]) -> Iterator[Finding]:
-    for run in {target.run.name: target.run for target in targets if not target.run.is_baseline}.values():
-        names = {target.key: target.name for target in targets if target.run is run}
-        for row in variant_changes(run.models.values()):
+    for run in dict.fromkeys(target.run for target in targets if not target.is_baseline):
+        names = {target.stored.name: target.name for target in targets if target.run is run}
+        for row in variant_changes([model_of(target) for target in run.targets.values()]):
             yield row | {"target": names[row["target"]], "base_target": names[row["base_target"]]}

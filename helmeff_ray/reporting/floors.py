@@ -4,7 +4,8 @@ from typing import Any
 
 from helmeff_ray import units
 from helmeff_ray.analysis.estimates.limits import Rate, decode_bandwidth, deployment_of, prefill_flops
-from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
+from helmeff_ray.errors import as_sentences
+from helmeff_ray.reporting.targets import Row, ShownTarget
 
 
 class Floors:
@@ -41,7 +42,7 @@ class Floors:
         self.rows.append(
             {
                 "Target": label,
-                "Per token": units.duration(step.seconds) if step else "",
+                "TPOT": units.duration(step.seconds) if step else "",
                 "Floor": units.duration(step.seconds * decode.value) if step and decode else "",
                 "Decode, of peak bandwidth": units.percent(decode.value) if decode else "",
                 "Prefill, of peak arithmetic": units.percent(prefill.value) if prefill else "",
@@ -51,7 +52,7 @@ class Floors:
         )
 
     def notes(self) -> list[str]:
-        return [f"{some_of(names)}: {note}." for note, names in by_note(self._notes).items()]
+        return as_sentences(self._notes)
 
 
 def _share(rate: Rate | None, peak: float) -> Rate | None:

@@ -1,18 +1,19 @@
-"""Latency against sustained load: measured stages, over simulated curves, with the limits."""
+"""Latency against sustained load: measured stages, over simulated curves, with the SLO."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from helmeff_ray import units
+from helmeff_ray.errors import as_sentences, by_note, listing
 from helmeff_ray.reporting.ranking import Ranking
 from helmeff_ray.reporting.stages import MeasuredStage, Mix, goal_text, statistic_of
-from helmeff_ray.reporting.targets import Row, ShownTarget, by_note, some_of
+from helmeff_ray.reporting.targets import Row, ShownTarget
 from helmeff_ray.serving.capacity import Goal
 from helmeff_ray.serving.stage_checks import is_buffered
 from helmeff_ray.serving.stage_summary import PERCENTILES
 
-_WAITS = {"first_token": "First token", "token": "Per token"}
+_WAITS = {"first_token": "TTFT", "token": "TPOT"}
 # The simulated curve is of Poisson arrivals. Stages of another kind need not lie on it, and say so.
 _ARRIVALS = {"users": " with waiting users", "trace": " on a trace", "constant": " at even intervals"}
 # Other tools often keep only a mean.
@@ -24,7 +25,7 @@ class Curve(NamedTuple):
     mix: Mix
     # Rows of `simulate`, by rising rate.
     rows: list[dict[str, Any]]
-    # The simulator's, on a stage that it was not fitted on.
+    # The simulator's error on a stage that it was not fitted on.
     check_error: float | None
 
 
@@ -37,7 +38,7 @@ class Load:
     ranking: Ranking | None = None
     curves: list[Curve] = field(default_factory=list)
     notes: list[tuple[str, str | None]] = field(default_factory=list)
-    # Whole sentences, from other verbs.
+    # The warnings of `capacity` and of reading the workload.
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -66,16 +67,16 @@ class Load:
             stage for stage in stages if _rate_held(stage) and not stage.doubts and self._is_within(stage) is not False
         ]
         if not sound:
-            return "Every stage " + "missed a limit or " * any(self.goal.limits) + "is in doubt"
+            return "Every stage " + "missed the SLO or " * any(self.goal.limits) + "is unreliable"
         best = max(sound, key=_rate_held)
         served = (
             f"{'kept up with' if best.requests and best.record.rate else 'served'} {units.figure(_rate_held(best))}"
         )
-        limits = " inside the limits" if self.ranking else f", with {goal_text(self.goal)}"
+        limits = " within the SLO" if self.ranking else f", with {goal_text(self.goal)}"
         return f"{best.target.name} {served} requests a second{limits * bool(self._is_within(best))}"
 
     def text(self) -> str:
-        """Under the headline."""
+        """The paragraph under the headline."""
         if self.ranking:
             has_stages = bool(self.mixes[0].stages)
             sentences = [self.ranking.text(), f"Of the measured stages: {self._measured_best()}." * has_stages]
@@ -86,15 +87,15 @@ class Load:
             )
         errors = {curve.target.name: curve.check_error for curve in self.curves}
         if checked := [f"{units.percent(error)} for {name}" for name, error in errors.items() if error is not None]:
-            sentences.append(f"On a stage that it was not fitted on, the simulator was off by {some_of(checked)}.")
+            sentences.append(f"On a stage that it was not fitted on, the simulator was off by {listing(checked)}.")
         if unchecked := [name for name, error in errors.items() if error is None]:
             sentences.append(
-                f"The simulator of {some_of(unchecked)} was fitted on its stages, and none has checked it."
+                f"The simulator of {listing(unchecked)} was fitted on its stages, and none has checked it."
             )
         return " ".join(filter(None, sentences))
 
     def _is_within(self, stage: MeasuredStage) -> bool | None:
-        """None without a limit, and where the stage does not count or lacks a figure to hold against one."""
+        """None if there is no SLO, if the stage does not count, or if it lacks a figure that the SLO is about."""
         if stage.spoilt:
             return None
         limits = {wait: limit for wait, limit in zip(_WAITS, self.goal.limits, strict=True) if limit}
@@ -111,16 +112,17 @@ class Load:
             for stage in self._stages
             if stage.spoilt
         ]
+        # `capacity` repeats some of these notes, under the names that the targets have in their runs.
         own = by_note(notes)
         others = [sentence for sentence in self.warnings if not any(note in sentence for note in own)]
-        return [*(f"{some_of(names)}: {note}." for note, names in own.items()), *dict.fromkeys(others)]
+        return [*as_sentences(notes), *dict.fromkeys(others)]
 
     def stage_rows(self) -> list[Row]:
         return [self._stage_row(stage) for stage in self._stages]
 
     def _stage_row(self, stage: MeasuredStage) -> Row:
         record, figures = stage.record, stage.figures
-        within = {True: ["within the limits"], False: ["over a limit"], None: []}[self._is_within(stage)]
+        within = {True: ["within the SLO"], False: ["misses the SLO"], None: []}[self._is_within(stage)]
         row = {
             "Measured stage": f"{stage.target.name}, {stage.name}",
             "Verdict": ", ".join([*stage.doubts, *within]),
@@ -131,7 +133,7 @@ class Load:
             for statistic in dict.fromkeys(["mean", "p50", statistic_of(self.goal)]):
                 row[f"{words}, {statistic}"] = units.duration(figures.get(f"{wait}_{statistic}_s"))
         if not self._has_first_tokens:
-            row["Runtime, p50"] = units.duration(figures.get("runtime_p50_s"))
+            row["End-to-end latency, p50"] = units.duration(figures.get("runtime_p50_s"))
         return row | {
             "Requests": f"{figures['requests']:,.0f}" if figures.get("requests") else "",
             "Mean lengths": str(stage.lengths or ""),

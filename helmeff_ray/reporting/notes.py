@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from helmeff_ray.errors import by_note
 from helmeff_ray.reporting.failures import Failures
-from helmeff_ray.reporting.targets import ShownTarget, by_note
+from helmeff_ray.reporting.targets import ShownTarget
 
 _MOST_CELLS_NAMED = 12
 # A fit counts only the attempts that were sent alone. The page counts all, once.
@@ -27,24 +28,24 @@ def _warnings(target: ShownTarget) -> Iterator[str | None]:
         more = f" and {len(cells) - _MOST_CELLS_NAMED} more" if len(cells) > _MOST_CELLS_NAMED else ""
         yield f"cells left out ({reason}): {', '.join(cells[:_MOST_CELLS_NAMED])}{more}"
     for name, stage in record.stages.items():
-        yield from (f"in the stage {name}, {warning}" for warning in stage.warnings)
+        yield from (f"in the stage {name}, {note}" for note in stage.warnings if note not in (record.caveat or ""))
 
 
 def set_ups_of(targets: list[ShownTarget]) -> dict[str, list[str]]:
     return by_note(
         (_with_key(target), " · ".join(filter(None, [_hardware(target), _software(target)])))
         for target in targets
-        if target.record.environment
+        if target.stored.has_loaded
     )
 
 
 def _with_key(target: ShownTarget) -> str:
-    return target.name if target.key in target.name else f"{target.name} (--target {target.key})"
+    return target.name if target.stored.name in target.name else f"{target.name} (--target {target.stored.name})"
 
 
 def _hardware(target: ShownTarget) -> str:
     record, parts = target.record, [target.runs_on]
-    if threads := (record.environment or {}).get("cpu_threads"):
+    if threads := target.stored.cpu_threads:
         parts.append(f"{threads} threads")
     if record.loads and record.loads[-1].driver:
         parts.append(f"driver {record.loads[-1].driver}")
@@ -52,16 +53,9 @@ def _hardware(target: ShownTarget) -> str:
 
 
 def _software(target: ShownTarget) -> str:
-    settings, environment = target.record.settings, target.record.environment or {}
-    parts = [settings["backend"]]
-    if target.record.cuda_graphs:
-        parts.append("CUDA graphs")
-    if dtype := environment.get("dtype"):
-        parts.append(dtype)
-    tp, pp = settings.get("tp") or 1, settings.get("pp") or 1
-    if tp * pp > 1:
-        parts.append(f"tp={tp} pp={pp}")
-    if weights := settings.get("weights"):
-        parts.append(f"{weights} weights")
-    parts += [f"{name} {version}" for name, version in (environment.get("versions") or {}).items()]
-    return ", ".join(parts)
+    stored = target.stored
+    tp, pp = stored.tp or 1, stored.pp or 1
+    parts = [stored.backend, "CUDA graphs" * bool(stored.record.cuda_graphs), stored.dtype]
+    parts += [f"tp={tp} pp={pp}" * (tp * pp > 1), stored.weights and f"{stored.weights} weights"]
+    parts += [f"{name} {version}" for name, version in stored.versions.items()]
+    return ", ".join(filter(None, parts))

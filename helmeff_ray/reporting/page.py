@@ -16,16 +16,18 @@ from helmeff_ray.reporting.load import Load
 from helmeff_ray.reporting.notes import set_ups_of, warnings_of
 from helmeff_ray.reporting.prices import prices_note
 from helmeff_ray.reporting.scores import Scores
-from helmeff_ray.reporting.targets import Row, Run, ShownTarget
+from helmeff_ray.reporting.targets import Row, ShownTarget
+from helmeff_ray.store.run import Run
 
 _FOLDER = Path(__file__).parent
-# Each uses only those before it.
+# Each script uses only those before it.
 _SCRIPTS = ("units", "model", "verdict", "answers", "plot", "growth", "providers", "views", "load", "page")
 
 
 @dataclass(frozen=True)
 class Content:
-    runs: list[Run]
+    # By their names on the page.
+    runs: dict[str, Run]
     targets: list[ShownTarget]
     # The largest count that `predict` takes.
     most_tokens: int

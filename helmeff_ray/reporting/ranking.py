@@ -13,7 +13,7 @@ from helmeff_ray.serving.capacity import Goal
 # A row of `capacity`, with its ShownTarget as `shown`.
 Capacity = dict[str, Any]
 
-_LIMIT_NAMES = {"first_token_s": "first token", "token_s": "time per token"}
+_LIMIT_NAMES = {"first_token_s": "TTFT", "token_s": "TPOT"}
 
 
 @dataclass(frozen=True)

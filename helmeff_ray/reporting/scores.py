@@ -1,11 +1,12 @@
 """HELM's scores with their intervals, beside what a request takes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from helmeff_ray import units
-from helmeff_ray.reporting.targets import Row, some_of
+from helmeff_ray.errors import listing
+from helmeff_ray.reporting.targets import Row, ShownTarget
 
 # A row of `tradeoff`.
 Score = dict[str, Any]
@@ -23,8 +24,11 @@ class Scores:
     rows: list[Score] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def add(self, rows: list[Score], warnings: list[str]) -> None:
-        self.rows += rows
+    def add(self, rows: list[Score], warnings: list[str], targets: list[ShownTarget]) -> None:
+        """A row does not say which run its target is from, so a name that two runs share stays as it is."""
+        uses = Counter(target.stored.name for target in targets)
+        names = {target.stored.name: target.name for target in targets if uses[target.stored.name] == 1}
+        self.rows += [row | {key: names.get(row[key], row[key]) for key in ("target", "base_target")} for row in rows]
         self.warnings += [warning for warning in warnings if warning not in self.warnings]
 
     @property
@@ -45,7 +49,7 @@ class Scores:
         if not wholes:
             return "There are no scores to show"
         if len(wholes) > 1:
-            return f"Scores on {some_of(wholes)}"
+            return f"Scores on {listing(wholes)}"
         ((group, (best, *others)),) = wholes.items()
         interval = f" ({_interval(best)})" * bool(_interval(best))
         text = f"{best['target']} scores {units.figure(best['score'])}{interval} on {group}"
@@ -55,13 +59,13 @@ class Scores:
         return f"{text}; {runner_up['target']} scores {units.figure(runner_up['score'])}{_difference(best, runner_up)}"
 
     def flags(self) -> dict[str, list[str]]:
-        """For the variants that pay for their speed."""
+        """What a headline must say of the variants that score worse than their first."""
         worse = defaultdict(list)
         for group, rows in self._groups()[0].items():
             for row in rows:
                 if row["verdict"] == "worse":
                     worse[row["target"]].append(group)
-        return {target: [f"scores worse on {some_of(groups)}"] for target, groups in worse.items()}
+        return {target: [f"scores worse on {listing(groups)}"] for target, groups in worse.items()}
 
     def whole_rows(self) -> list[Row]:
         return [_row(row) for rows in self._groups()[0].values() for row in rows]

@@ -23,13 +23,13 @@ _SPOILT = {"outage": "outage", "lighter": "lighter than asked", "unanswered": "n
 
 
 def goal_text(goal: Goal) -> str:
-    waits = zip(("first tokens", "times per token"), goal.limits, strict=True)
-    parts = [f"{words} under {units.duration(limit)}" for words, limit in waits if limit]
-    return f"{goal.percentile:g}% of {' and of '.join(parts)}"
+    waits = zip(("TTFT", "TPOT"), goal.limits, strict=True)
+    parts = [f"{statistic_of(goal)} {words} under {units.duration(limit)}" for words, limit in waits if limit]
+    return " and ".join(parts)
 
 
 def statistic_of(goal: Goal) -> str:
-    """As in the name of a column."""
+    """The percentile as it is written in the name of a column, such as p95."""
     return f"p{goal.percentile:g}"
 
 

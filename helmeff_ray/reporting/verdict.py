@@ -100,7 +100,7 @@ def _speed_headline(best: Answer, speed: _Lead) -> str:
 
 def verdict_of(answers: list[Answer], request: Request) -> Verdict:
     """Takes them fastest first. A baseline is no rival of what is compared with it."""
-    rivals = [answer for answer in answers if not answer.candidate.target.run.is_baseline]
+    rivals = [answer for answer in answers if not answer.candidate.target.is_baseline]
     if not rivals:
         return Verdict(f"No target has an answer for {request_text(request)}", "")
     best = rivals[0]

@@ -7,7 +7,7 @@ from helmeff_ray.backends.machine import this_machine
 from helmeff_ray.backends.servers.python import Python
 from helmeff_ray.config.load import load_config
 from helmeff_ray.config.schema import Config
-from helmeff_ray.errors import InputError, RayUnavailable
+from helmeff_ray.errors import InputError, RayUnavailable, listing
 from helmeff_ray.health.check import Check, EngineUse, Examination, Verdict
 from helmeff_ray.health.local import examine_this_machine
 from helmeff_ray.runner.devices import ENGINES_ON_LOOPBACK
@@ -15,7 +15,7 @@ from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.executors import require_ray
 from helmeff_ray.verbs.fetch import missing_downloads
 from helmeff_ray.verbs.prepare import command_line, targets_of
-from helmeff_ray.verbs.tables import PathLike, listing, table_of
+from helmeff_ray.verbs.tables import PathLike, table_of
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from helmeff_ray.assets.tokenizers import tokenizer_id
 from helmeff_ray.config.load import load_config
 from helmeff_ray.config.schema import Config
 from helmeff_ray.config.score import Score
-from helmeff_ray.errors import InputError
+from helmeff_ray.errors import InputError, listing
 from helmeff_ray.scoring.entries import fetch_data, listed_entries, scenario_of, was_fetched
 from helmeff_ray.scoring.helm_process import HelmMissing, find_helm
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.prepare import targets_of
-from helmeff_ray.verbs.tables import PathLike, listing, table_of
+from helmeff_ray.verbs.tables import PathLike, table_of
 
 
 def fetch(*words: str, config_dir: PathLike | None = None) -> pa.Table:

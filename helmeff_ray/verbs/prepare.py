@@ -12,13 +12,13 @@ from helmeff_ray.backends.api.keys import read_key
 from helmeff_ray.backends.sizing import anatomy_of
 from helmeff_ray.config.schema import Config
 from helmeff_ray.config.secrets import referenced_secrets
-from helmeff_ray.errors import InputError
+from helmeff_ray.errors import InputError, listing
 from helmeff_ray.masking import TELLING_LENGTH
 from helmeff_ray.specs import ReplaySpec
 from helmeff_ray.store.recordings import read_recording
 from helmeff_ray.sweep.expand import Entry, Sources, entries_of, expand, has_backend, loads_model
 from helmeff_ray.sweep.target import Target
-from helmeff_ray.verbs.tables import PathLike, listing
+from helmeff_ray.verbs.tables import PathLike
 
 
 def targets_of(config: Config) -> list[Target]:

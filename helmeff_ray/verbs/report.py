@@ -1,27 +1,25 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
-from helmeff_ray.analysis.models.fit import unfitted_model
-from helmeff_ray.analysis.models.model_file import load_models
+from helmeff_ray.analysis.models.model_file import model_of
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import MOST_TOKENS
 from helmeff_ray.interop.helm.own_suite import has_scores
 from helmeff_ray.reporting.page import Content, render
-from helmeff_ray.reporting.targets import TRIAL_COLUMNS, Run, shown_targets
+from helmeff_ray.reporting.scores import Scores
+from helmeff_ray.reporting.targets import ShownTarget, shown_targets
 from helmeff_ray.store.files import write_atomically
-from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.outputs import require_outside_runs
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.capacity import capacity
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.question import WorkloadLike
 from helmeff_ray.verbs.report_changes import changes_against
 from helmeff_ray.verbs.report_load import LoadQuestion, load_of
-from helmeff_ray.verbs.report_scores import scores_of
-from helmeff_ray.verbs.tables import PathLike, folders, table_of, verb, warn
+from helmeff_ray.verbs.tables import PathLike, Result, folders, table_of, verb, warn
 from helmeff_ray.verbs.tradeoff import tradeoff
 
 
@@ -45,7 +43,7 @@ def report(
 ) -> pa.Table:
     """Write one self-contained HTML file. One row, with its `path`.
 
-    With a limit in seconds, it ranks the targets by capacity, for `workload` or else the measured stages' requests.
+    With an SLO, it ranks the targets by capacity, for `workload` or else the measured stages' requests.
     """
     sources = list({folder.resolve(): folder for folder in folders(run_dirs)}.values())
     if (schema or metric or mapping) and suite is None and not any(map(has_scores, sources)):
@@ -54,15 +52,20 @@ def report(
     require_outside_runs(path)
     baselines = folders(baseline) if baseline else []
     names = _names([*sources, *baselines])
-    runs = _runs(sources, baselines, names, prices, gpu_usd_per_hour)
-    targets = shown_targets(runs)
+    runs = {names[folder.resolve()]: Run.open(folder) for folder in sources}
+    targets = _targets(runs, baselines, prices, gpu_usd_per_hour)
     changes = changes_against(baselines, names, runs, targets) if baselines else None
     scoring = partial(
         verb(tradeoff), schema=schema, metric=metric, mapping=mapping, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour
     )
-    scores = scores_of(runs, targets, Path(suite).expanduser() if suite else None, scoring)
+    scores = _scores(runs, targets, Path(suite).expanduser() if suite else None, scoring)
     question = LoadQuestion(workload, columns, first_token_s, token_s, percentile, rate)
-    load = load_of(runs, targets, question, partial(verb(capacity), prices=prices, gpu_usd_per_hour=gpu_usd_per_hour))
+    load = load_of(
+        list(runs.values()),
+        targets,
+        question,
+        partial(verb(capacity), prices=prices, gpu_usd_per_hour=gpu_usd_per_hour),
+    )
     page = render(Content(runs, targets, MOST_TOKENS, changes, load, scores))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,20 +91,36 @@ def _names(run_dirs: list[Path]) -> dict[Path, str]:
     return {folder: folder.name if own_names.count(folder.name) == 1 else str(given[folder]) for folder in given}
 
 
-def _runs(
-    sources: list[Path], baselines: list[Path], names: dict[Path, str], prices: PathLike | None, usd: float | None
-) -> list[Run]:
-    runs, priced = [], []
-    others = {folder.resolve() for folder in sources} - {folder.resolve() for folder in baselines}
-    for folder in sources:
-        manifest, price_list, models = read_manifest(folder), pricing(folder, prices, usd), load_models(folder)
-        # A target that has only stages or scores has a price too.
-        by_target = {name: unfitted_model(name, record) for name, record in manifest.targets.items()}
-        by_target |= {model.target: model for model in models}
-        priced.append((price_list, list(by_target.values())))
-        rates = {name: price_list(model) for name, model in by_target.items()}
-        trials = read_trials(folder, TRIAL_COLUMNS).combine_chunks()
-        is_baseline = bool(others) and folder.resolve() not in others
-        runs.append(Run(names[folder.resolve()], folder, manifest, by_target, rates, trials, is_baseline))
-    warn_of_unused_prices(*priced)
-    return runs
+def _targets(
+    runs: dict[str, Run], base_dirs: list[Path], prices: PathLike | None, gpu_usd_per_hour: float | None
+) -> list[ShownTarget]:
+    price_lists = {run: pricing(run.folder, prices, gpu_usd_per_hour) for run in runs.values()}
+    baselines = [run for run in runs.values() if run.folder.resolve() in map(Path.resolve, base_dirs)]
+    # A page of nothing but baselines shows them as ordinary runs.
+    targets = shown_targets(
+        runs, baselines if len(baselines) < len(runs) else [], lambda target: price_lists[target.run](model_of(target))
+    )
+    warn_of_unused_prices(*((own, list(map(model_of, run.targets.values()))) for run, own in price_lists.items()))
+    return targets
+
+
+def _scores(
+    runs: dict[str, Run], targets: list[ShownTarget], suite: Path | None, scoring: Callable[..., Result]
+) -> Scores:
+    """A suite that the user named must be usable. If a run's own scores are not, the page only leaves them out."""
+    scores = Scores()
+    timed = list(dict.fromkeys(target.run.folder for target in targets if target.is_timed))
+    if suite:
+        result = scoring(suite, from_runs=timed or None)
+        scores.add(result.passed_on().to_pylist(), result.warnings, targets)
+    for name, run in runs.items():
+        if not has_scores(run.folder) or (suite and suite.resolve() == run.folder.resolve()):
+            continue
+        try:
+            # A run's own trials come first, since another run may have a target of the same name.
+            result = scoring(run.folder, from_runs=None if run.folder in timed else timed or None)
+        except InputError as error:
+            scores.add([], [f"{name}: its scores are left out. {error}"], [])
+        else:
+            scores.add(result.table.to_pylist(), result.warnings, [one for one in targets if one.run is run])
+    return scores

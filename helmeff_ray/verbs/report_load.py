@@ -12,7 +12,7 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.reporting.load import Curve, Load
 from helmeff_ray.reporting.ranking import Ranking
 from helmeff_ray.reporting.stages import Lengths, MeasuredStage, Mix, measured_stage, mixes_of, times_at
-from helmeff_ray.reporting.targets import Run, ShownTarget
+from helmeff_ray.reporting.targets import ShownTarget
 from helmeff_ray.serving.calibration.evidence import Unusable
 from helmeff_ray.serving.calibration.summaries import StageSummary
 from helmeff_ray.serving.capacity import Goal, latency_curve
@@ -20,15 +20,15 @@ from helmeff_ray.serving.costs import MeanRequest
 from helmeff_ray.serving.play import serve
 from helmeff_ray.serving.simulation import server_of
 from helmeff_ray.serving.stage_summary import PERCENTILES, Limits
-from helmeff_ray.store.stages import read_stage
+from helmeff_ray.store.run import Run
 from helmeff_ray.sweep.traffic import Traffic
 from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.question import WorkloadLike, workload_origin
 from helmeff_ray.verbs.tables import Result, collected_warnings, warn
 
 # Every sweep waits for its report. A calibration takes seconds, the first time, and so none is begun after this many.
-_UNASKED_PATIENCE_S = 5
-# About a second each.
+_UNASKED_BUDGET_S = 5
+# A curve takes about a second.
 _MOST_UNASKED_CURVES, _MOST_CURVES = 3, 24
 _USUAL_PERCENTILE = 95
 
@@ -54,12 +54,12 @@ class LoadQuestion:
         given = servers.limits_from(self.first_token_s, self.token_s)
         servers.check_number("--percentile", self.percentile, 1, 99.9)
         servers.check_number("--rate", self.rate, 1e-6, 1e9)
-        configs = [run.manifest.config.get("load") or {} for run in runs]
+        configs = [run.config("load") for run in runs]
         stored = [Limits(config.get("first_token_s"), config.get("token_s")) for config in configs]
         own = next(filter(any, stored), Limits())
         limits = Limits(given.first_token_s or own.first_token_s, given.token_s or own.token_s)
         if (self.rate or self.percentile) and not any(limits):
-            raise InputError("--rate and --percentile need a limit in seconds: --first-token-s, --token-s or both.")
+            raise InputError("--rate and --percentile need an SLO in seconds: --first-token-s, --token-s or both.")
         if self.columns and self.workload is None:
             raise InputError("--column goes with --workload.")
         return Goal(limits, self.percentile or _USUAL_PERCENTILE)
@@ -76,7 +76,8 @@ def load_of(runs: list[Run], targets: list[ShownTarget], question: LoadQuestion,
     traffic = _traffic_of(load.mixes[0]) if load.mixes else None
     if simulators and traffic is None:
         load.notes += [
-            (target.name, "not simulated, for want of requests to play; give --workload") for target in simulators
+            (target.name, "not simulated, since there are no requests to replay; give --workload")
+            for target in simulators
         ]
     if simulators and traffic is not None and wants_ranking:
         workload = (
@@ -116,7 +117,7 @@ def _stages(targets: list[ShownTarget], load: Load) -> Iterator[MeasuredStage]:
             if record.purpose == "probe":
                 continue
             try:
-                yield measured_stage(target, name, read_stage(target.run.folder, record), load.goal)
+                yield measured_stage(target, name, target.stored.requests(name), load.goal)
             except InputError as error:
                 load.notes.append((target.name, f"the stage {name} is left out. {error}"))
 
@@ -130,8 +131,8 @@ def _simulators(targets: list[ShownTarget], load: Load) -> dict[ShownTarget, ser
         ]
     simulators, began = {}, time.monotonic()
     for target in loaded:
-        if not load.was_asked_for and time.monotonic() - began > _UNASKED_PATIENCE_S:
-            load.notes.append((target.name, "not simulated, to keep this report quick; give it a limit or --workload"))
+        if not load.was_asked_for and time.monotonic() - began > _UNASKED_BUDGET_S:
+            load.notes.append((target.name, "not simulated, to keep this report quick; give an SLO or --workload"))
             continue
         stored = servers.StoredTarget(target.run.folder, target.run.manifest, target.model)
         try:
@@ -190,5 +191,5 @@ def _traffic_of(mix: Mix) -> Traffic | None:
 
 
 def _named(table: pa.Table, targets: list[ShownTarget]) -> list[dict[str, Any]]:
-    by_key = {(str(target.run.folder), target.key): target for target in targets}
+    by_key = {(str(target.run.folder), target.stored.name): target for target in targets}
     return [row | {"shown": by_key[row["run"], row["target"]]} for row in table.to_pylist()]

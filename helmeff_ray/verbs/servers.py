@@ -12,7 +12,7 @@ import numpy as np
 
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.fit import unfitted_model
-from helmeff_ray.errors import InputError
+from helmeff_ray.errors import InputError, listing
 from helmeff_ray.interop.traffic import read_traffic
 from helmeff_ray.serving.calibration.cache import calibration_of
 from helmeff_ray.serving.calibration.calibrate import Calibration
@@ -24,7 +24,7 @@ from helmeff_ray.sweep.architecture import context_limit
 from helmeff_ray.sweep.traffic import Traffic
 from helmeff_ray.verbs.answers import choose
 from helmeff_ray.verbs.question import WorkloadLike, workload_origin
-from helmeff_ray.verbs.tables import PathLike, folders, listing, warn_once
+from helmeff_ray.verbs.tables import PathLike, folders, warn_once
 
 HOW_TO_PROBE = (
     "Probe a server with `helmeff +sweep=serving model=NAME`, or with `helmeff +sweep=serving model.api.url=URL "

@@ -62,7 +62,10 @@ def stage_rows(
         row |= stage.model_dump(include={"shared_prefix", "client_limited", "clients", "cut_short"})
         row |= stage.model_dump(include={"asked_prompt_tokens", "asked_output_tokens"})
         rows.append(row | {"caveat": record.caveat})
-        notes += [(f"{target} {name}", note) for note in _notes(stage, row, spoilt)]
+        # An import's notes on a stage are part of the target's caveat, which is warned of already.
+        notes += [
+            (f"{target} {name}", note) for note in _notes(stage, row, spoilt) if note not in (record.caveat or "")
+        ]
     warn_once(notes)
     return rows
 

@@ -10,7 +10,7 @@ from helmeff_ray.cluster.slurm.checks import check_job
 from helmeff_ray.cluster.slurm.pyxis import inputs_of
 from helmeff_ray.cluster.slurm.script import LOG_NAME, render
 from helmeff_ray.config.load import load_config
-from helmeff_ray.errors import InputError
+from helmeff_ray.errors import InputError, listing
 from helmeff_ray.store.files import write_atomically, write_json
 from helmeff_ray.store.resume import check_targets
 from helmeff_ray.store.trials import measured_targets, read_histories
@@ -21,7 +21,7 @@ from helmeff_ray.verbs.fetch import missing_downloads
 from helmeff_ray.verbs.kinds import kind_of
 from helmeff_ray.verbs.prepare import command_line, run_dir_of, sweep_arguments, targets_of
 from helmeff_ray.verbs.status import JOB_FILE, submitted_job
-from helmeff_ray.verbs.tables import PathLike, listing, table_of
+from helmeff_ray.verbs.tables import PathLike, table_of
 
 log = logging.getLogger(__name__)
 

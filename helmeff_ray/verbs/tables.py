@@ -13,7 +13,8 @@ from typing import Any, ParamSpec
 import pyarrow as pa
 
 from helmeff_ray.arguments import Caller, called_by, in_callers_words
-from helmeff_ray.errors import InputError
+from helmeff_ray.errors import InputError, as_sentences
+from helmeff_ray.errors import listing as listing
 
 log = logging.getLogger(__name__)
 
@@ -104,13 +105,4 @@ def table_of(rows: Iterable[dict[str, Any]], **metadata: str) -> pa.Table:
 
 def warn_once(notes: Iterable[tuple[str, str | None]]) -> None:
     """Warn of each distinct note once, after the names of the targets that it is about."""
-    targets: dict[str, list[str]] = {}
-    for target, note in notes:
-        if note:
-            targets.setdefault(in_callers_words(note).rstrip("."), []).append(target)
-    for note, names in targets.items():
-        warn(f"{listing(list(dict.fromkeys(names)), 4)}: {note}{'' if note.endswith('?') else '.'}")
-
-
-def listing(names: list[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    warn(*as_sentences((name, note and in_callers_words(note)) for name, note in notes))

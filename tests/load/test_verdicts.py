@@ -191,7 +191,7 @@ def test_the_report_passes_no_stage_that_was_lighter_than_asked(cli, tmp_path):
     assert "NOT AS ASKED" in shown.out and "100%" not in shown.out and "512 tokens on average, for 2,000" in shown.err
     assert cli("report", run, "--first-token-s", 1).code == 0
     page = (run / "report.html").read_text()
-    assert "lighter than asked" in page and "within the limits" not in page and "kept up with" not in page
+    assert "lighter than asked" in page and "within the SLO" not in page and "kept up with" not in page
 
 
 def test_plan_holds_no_stage_in_memory(cli):

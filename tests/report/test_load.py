@@ -8,7 +8,6 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray import units
-from helmeff_ray.verbs.stages import stages
 from tests.report.runs import lengths, page_of
 
 pytestmark = pytest.mark.browser
@@ -30,11 +29,11 @@ def test_a_run_with_only_stages_shows_them_over_the_simulated_curve(tab, loaded)
     traces = by_name(tab, "load-token")
     measured, curve = traces["h100, measured"], traces["h100, simulated"]
     points = dict(zip(measured["x"], zip(measured["y"], measured["marker"]["symbol"], strict=True), strict=True))
-    for row in stages(loaded, target="h100").to_pylist():
+    for row in helmeff_ray.stages(loaded, target="h100").to_pylist():
         seconds, symbol = points[row["rate"]]
         assert seconds == row["token_p95_s"] and symbol.endswith("-open") == (row["rate"] > 25)
     assert np.interp(10, curve["x"], curve["y"]) == pytest.approx(points[10][0], rel=0.25)
-    assert "idle, measured" in traces and not any("idle, simulated" in name or "limit" in name for name in traces)
+    assert "idle, measured" in traces and not any("idle, simulated" in name or "SLO" in name for name in traces)
 
     # Other lengths have a chart of their own, and another tool may have kept only a mean runtime.
     tab.choose("#load-controls label:first-child select", 1)
@@ -48,15 +47,15 @@ def test_a_run_with_only_stages_shows_them_over_the_simulated_curve(tab, loaded)
 def test_limits_are_drawn_and_rank_the_targets(tab, loaded):
     tab.open(loaded.parent / "ranked.html")
     assert tab.text("h1").startswith("h100 needs ") and "for 100 requests a second" in tab.text("h1")
-    assert "(simulated" in tab.text("h1") and "95% of first tokens under 500 ms" in tab.text("#load-verdict")
+    assert "(simulated" in tab.text("h1") and "p95 TTFT under 500 ms" in tab.text("#load-verdict")
     assert re.search(r"a100 costs \$[\d.]+ an hour, which is clearly more", tab.text("#load-verdict"))
     assert tab.charts() >= {"capacity-cost", "capacity-rate"}
     assert [row["Target"].rstrip(" *") for row in tab.table("capacities")] == ["h100", "a100", "idle"]
-    assert by_name(tab, "load-first_token")["limit, 500 ms"]["y"] == [0.5, 0.5]
-    assert by_name(tab, "load-token")["limit, 80.0 ms"]["y"] == [0.08, 0.08]
+    assert by_name(tab, "load-first_token")["SLO, 500 ms"]["y"] == [0.5, 0.5]
+    assert by_name(tab, "load-token")["SLO, 80.0 ms"]["y"] == [0.08, 0.08]
     tab.choose("#load-controls label:last-child select", "p50")
-    assert "The limit is on another figure (95th percentile)" in tab.text("#load-token .subtitle")
-    assert not any("limit" in name for name in by_name(tab, "load-token"))
+    assert "The SLO is on another figure (95th percentile)" in tab.text("#load-token .subtitle")
+    assert not any("SLO" in name for name in by_name(tab, "load-token"))
 
 
 @pytest.fixture(scope="session")
@@ -75,7 +74,7 @@ def test_the_ranking_is_that_of_capacity_and_unlike_stages_stay_off_its_curve(ta
     shown, (row,) = tab.table("capacities")[0], table.to_pylist()
     assert shown["Requests/s a replica, simulated"].startswith(units.figure(row["max_rate"]))
     assert shown["A million tokens"] == units.dollars(row["usd_per_million_tokens"])
-    assert "(simulated, extrapolated)" in tab.text("h1") and "90% of first tokens" in tab.text("#load-verdict")
+    assert "(simulated, extrapolated)" in tab.text("h1") and "p90 TTFT" in tab.text("#load-verdict")
     names = by_name(tab, "load-first_token")
-    assert "limit, 1.00 s" in names and "percentile 90" in tab.text("#load-first_token .subtitle")
+    assert "SLO, 1.00 s" in names and "percentile 90" in tab.text("#load-first_token .subtitle")
     assert any("h100, simulated" in name for name in names) and not any("measured" in name for name in names)

@@ -25,8 +25,8 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        (["--rate", 5], "need a limit"),
-        (["--percentile", 90], "need a limit"),
+        (["--rate", 5], "need an SLO"),
+        (["--percentile", 90], "need an SLO"),
         (["--token-s", 0], "--token-s takes"),
         (["--first-token-s", "nan"], "--first-token-s takes"),
         (["--token-s", 1, "--percentile", 100], "--percentile takes"),
@@ -64,7 +64,7 @@ def test_a_damaged_stage_and_a_runs_own_limits_do_not_stop_the_report(tmp_path):
     manifest.write(run)
     (run / "load" / manifest.targets["m"].stages["poisson-2"].file).write_bytes(b"torn")
     words = words_of(page_of(run))
-    assert "m kept up with 1.00 requests a second, with 95% of first tokens under 2.00 s" in words
+    assert "m kept up with 1.00 requests a second, with p95 TTFT under 2.00 s" in words
     assert "the stage poisson-2 is left out" in words and "m: not simulated: " in words
 
 

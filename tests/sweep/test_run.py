@@ -17,7 +17,7 @@ def test_a_sweep_stores_every_attempt_and_recovers_the_cost_model(cli, tmp_path)
     words = [*stand_in.only(sleep=False), "grid.batch_size=[1,2]", "grid.completions=[1,3]", f"run_dir={tmp_path}"]
     result = cli(*words)
     assert result.code == 0
-    assert "first token" in result.out and str(tmp_path) in result.out
+    assert "TTFT" in result.out and str(tmp_path) in result.out
     assert "fake: done 180/180" in result.err and "\x1b" not in result.err
     assert_each_trial_once(tmp_path, 180)
     stored = rows(tmp_path)

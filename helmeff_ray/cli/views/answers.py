@@ -67,8 +67,8 @@ def predict(table: pa.Table) -> View:
             "batch": str(row["batch_size"]) if has_own_batches else "",
             runtime: units.duration(row[f"{total}runtime_s"]),
             "95% interval": _interval(row),
-            f"{'mean ' * bool(total)}first token": units.duration(row.get("first_token_s")),
-            "per token": units.duration(row.get("token_s")),
+            f"{'mean ' * bool(total)}TTFT": units.duration(row.get("first_token_s")),
+            "TPOT": units.duration(row.get("token_s")),
             "tokens/s": units.figure(row.get("tokens_per_s")),
             "GPU-seconds": units.figure(row[f"{total}gpu_s"]),
             "cost": units.dollars(row[f"{total}cost_usd"]),
@@ -88,7 +88,7 @@ def predict(table: pa.Table) -> View:
     if "estimated" in first:
         fits = {True: "it fits", False: "it does not fit", None: "the device's memory is not known"}
         error = units.percent(first["left_out_error"])
-        notes.append(f"Every figure is an estimate. Left-out architectures were missed by {error} on average.")
+        notes.append(f"Every figure is an estimate. Its mean error on left-out architectures was {error}.")
         for name, row in {row["target"]: row for row in rows}.items():
             memory = units.figure(row["memory_per_gpu_gib"])
             notes.append(f"{name} needs {memory} GiB a device: {fits[row['fits_in_memory']]}.")
@@ -110,7 +110,7 @@ def _percentiles(rows: list[Row]) -> list[View]:
         {"target": row["target"], "run": if_varied(rows, row, "run", rows[0].get("run"))}
         | {
             f"{heading} p{percent}": units.duration(row[f"{name}_p{percent}_s"])
-            for name, heading in (("runtime", "runtime"), ("first_token", "first token"), ("token", "per token"))
+            for name, heading in (("runtime", "runtime"), ("first_token", "TTFT"), ("token", "TPOT"))
             for percent in (50, 95, 99)
         }
         for row in rows

@@ -57,7 +57,7 @@ def _footnotes(rows: list[Row]) -> list[str]:
     timed = [row for row in rows if row["phase"]]
     if not timed:
         return []
-    notes = ["Prefill is the mean first-token time over the lengths in both; decode is one token."]
+    notes = ["Prefill is the mean TTFT over the lengths in both; decode is the TPOT."]
     if any(row["drift_percent"] is not None for row in timed):
         notes.append(
             "Drift is how the target's other cells moved. It is put down to the machine, and is not in the change."

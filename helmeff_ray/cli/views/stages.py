@@ -36,15 +36,15 @@ def stages(table: pa.Table) -> View:
             "served/s": units.figure(row.get("requests_per_s")),
             "tokens/s": units.figure(row.get("output_tokens_per_s")),
             "cached": units.percent(row.get("cached_share") or None),
-            "inside limits": units.percent(row.get("share_within_limits")),
+            "SLO attainment": units.percent(row.get("share_within_limits")),
             "cost": units.dollars(row.get("cost_usd")),
             "verdict": _verdict(row),
         }
         for name, row in zip(names, rows, strict=True)
     ]
-    waits = {"first token": "first_token", "per token": "token"}
+    waits = {"TTFT": "first_token", "TPOT": "token"}
     if not any(row.get("first_token_p50_s") for row in rows):
-        waits = {"runtime": "runtime"}
+        waits = {"end-to-end latency": "runtime"}
     latency = [
         name
         | {f"{heading} p{p}": _percentile(row, f"{wait}_p{p}") for heading, wait in waits.items() for p in (50, 95)}
@@ -55,7 +55,7 @@ def stages(table: pa.Table) -> View:
         "Times count from when a request was due, with 95% intervals. A failed request lies above every percentile.",
         "Throughput leaves out the ramp-up and the final drain.",
     ]
-    limits = {"first token": metadata(table, "first_token_s"), "per token": metadata(table, "token_s")}
-    if stated := [f"{units.duration(float(limit))} {name}" for name, limit in limits.items() if limit]:
-        notes.append(f"The limits are {' and '.join(stated)}.")
+    limits = {"TTFT": metadata(table, "first_token_s"), "TPOT": metadata(table, "token_s")}
+    if stated := [f"{name} under {units.duration(float(limit))}" for name, limit in limits.items() if limit]:
+        notes.append(f"The SLO is {' and '.join(stated)}.")
     return View(throughput, below=[View(latency, above=[""]), "", *notes] if rows else [])

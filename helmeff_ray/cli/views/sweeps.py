@@ -55,8 +55,8 @@ def _cost_models(rows: list[Row], table: pa.Table) -> View:
             "batch": if_varied(fitted, row, "batch_size", 1),
             "completions": if_varied(fitted, row, "completions", 1),
             "prompt": str(row["prompt_tokens"]),
-            "first token": units.duration_with_margin(row["first_token_s"], row["first_token_high_s"]),
-            "per output token": units.duration_with_margin(row["output_token_s"], row["output_token_high_s"]),
+            "TTFT": units.duration_with_margin(row["first_token_s"], row["first_token_high_s"]),
+            "TPOT": units.duration_with_margin(row["output_token_s"], row["output_token_high_s"]),
             "of peak bandwidth": units.percent(row.get("decode_bandwidth_share")),
             "fit error": units.percent(row["fit_error"]),
             "failed": units.percent(row["failure_rate"]) if row["failure_rate"] else "",
@@ -181,7 +181,7 @@ def plan(table: pa.Table) -> View:
     if not adaptive and max(row["cells"] for row in rows) >= _CELLS_WORTH_SAMPLING:
         lines.append(
             "This measures every cell. sampling=adaptive measures a few of them in about a tenth of the measuring "
-            "time. Its answers are less precise, above all on a machine whose speed wanders."
+            "time. Its answers are less precise, above all on a machine whose speed drifts."
         )
     return View(shown, above=[metadata(table, "config")], below=lines)
 

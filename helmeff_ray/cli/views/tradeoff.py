@@ -87,7 +87,7 @@ def _notes(rows: list[Row], against: str) -> list[str]:
     if any(row["runtime_s"] for row in rows):
         notes.append(
             f"For one request. On the frontier, nothing else is better on both score and {against}; "
-            '"within noise" is behind by less than the doubt.'
+            '"within noise" is behind by less than the uncertainty.'
         )
     else:
         notes.append("No runtimes: `helmeff tradeoff` takes them --from a run that timed the same targets.")

@@ -1,5 +1,5 @@
-// Latency against sustained load: measured stages, over simulated curves, with the limit.
-const WAIT_TITLES = { first_token: "First token (s)", token: "Per token (s)", runtime: "Runtime (s)" };
+// Latency against sustained load: measured stages, over simulated curves, with the SLO.
+const WAIT_TITLES = { first_token: "TTFT (s)", token: "TPOT (s)", runtime: "End-to-end latency (s)" };
 
 const hasStatistic = ({ stages, curves }, statistic) =>
   [...stages, ...curves.flatMap(({ points }) => points)].some(({ times }) => Object.keys(WAIT_TITLES).some((wait) => times[`${wait}_${statistic}_s`]));
@@ -44,7 +44,7 @@ function simulatedTraces({ name, position, points: all }, column) {
 }
 
 function limitTrace(limit, mostLoad) {
-  const name = `limit, ${duration(limit)}`;
+  const name = `SLO, ${duration(limit)}`;
   return {
     type: "scatter", mode: "lines", x: [0, mostLoad], y: [limit, limit], line: { color: INK, width: 1.2, dash: "dash" },
     meta: { name, color: INK, letter: "╌" }, hoverinfo: "skip",
@@ -82,7 +82,7 @@ function drawLoad(mix, statistic) {
     if (points.some(({ low, high }) => low && !high)) notes.push("Some intervals have no upper end.");
     const absent = mix.stages.length - placed(mix.stages, column).length;
     if (absent) notes.push(`${absent} of ${mix.stages.length} stages have no such figure: too many requests failed, or it was not kept.`);
-    if (limits[wait] && statistic !== limited_statistic) notes.push(`The limit is on another figure (${statistics[limited_statistic]}), so it is not drawn.`);
+    if (limits[wait] && statistic !== limited_statistic) notes.push(`The SLO is on another figure (${statistics[limited_statistic]}), so it is not drawn.`);
     else if (limits[wait] && traces.length) traces.push(limitTrace(limits[wait], Math.max(...traces.flatMap(({ x }) => x))));
     const x = { title: "Requests a second", rangemode: "tozero" };
     draw(`load-${wait}`, traces, { x, y: { title, ...logScale(traces.flatMap(({ y }) => y)) }, subtitle: notes.join(" ") });
