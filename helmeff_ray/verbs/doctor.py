@@ -15,7 +15,7 @@ from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.executors import require_ray
 from helmeff_ray.verbs.fetch import missing_downloads
 from helmeff_ray.verbs.prepare import command_line, targets_of
-from helmeff_ray.verbs.tables import PathLike, table_of
+from helmeff_ray.verbs.tables import PathLike, table_of, verb
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _STEP_TIMEOUT_S = 600
 
 
+@verb
 def doctor(*words: str, config_dir: PathLike | None = None) -> pa.Table:
     """Check this machine, or the cluster, for a sweep. Rows have `check`, `status`, `detail`, `node` and `engine`."""
     config = load_config(words, config_dir)

@@ -11,9 +11,10 @@ from helmeff_ray.scoring.entries import fetch_data, listed_entries, scenario_of,
 from helmeff_ray.scoring.helm_process import HelmMissing, find_helm
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.prepare import targets_of
-from helmeff_ray.verbs.tables import PathLike, table_of
+from helmeff_ray.verbs.tables import PathLike, table_of, verb
 
 
+@verb
 def fetch(*words: str, config_dir: PathLike | None = None) -> pa.Table:
     """Download what the sweep needs into the cache, so that it can run with no network. One row per item."""
     config = load_config(words, config_dir)

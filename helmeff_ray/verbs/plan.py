@@ -28,11 +28,12 @@ from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.engine_options import check_engine_options
 from helmeff_ray.verbs.kinds import kind_of
 from helmeff_ray.verbs.prepare import run_dir_of, skipped_notes, targets_of
-from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, folders, table_of, verb, warn_once
 
 _ASSUMED_GPU = "A100"
 
 
+@verb
 def plan(
     *words: str, config_dir: PathLike | None = None, from_runs: PathLike | Sequence[PathLike] | None = None
 ) -> pa.Table:

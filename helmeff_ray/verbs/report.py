@@ -5,6 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from helmeff_ray.analysis.models.model_file import model_of
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import MOST_TOKENS
 from helmeff_ray.interop.helm.own_suite import has_scores
@@ -47,7 +48,10 @@ def report(
     """
     sources = list({folder.resolve(): folder for folder in folders(run_dirs)}.values())
     if (schema or metric or mapping) and suite is None and not any(map(has_scores, sources)):
-        raise InputError("--schema, --metric and --map go with --suite, or with a run that has scores.")
+        raise InputError(
+            f"{flag('--schema')}, {flag('--metric')} and {flag('--map')} go with {flag('--suite')}, "
+            "or with a run that has scores."
+        )
     path = Path(out).expanduser() if out else sources[0] / "report.html"
     require_outside_runs(path)
     baselines = folders(baseline) if baseline else []

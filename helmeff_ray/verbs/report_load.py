@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.reporting.load import Curve, Load
 from helmeff_ray.reporting.ranking import Ranking
@@ -59,9 +60,12 @@ class LoadQuestion:
         own = next(filter(any, stored), Limits())
         limits = Limits(given.first_token_s or own.first_token_s, given.token_s or own.token_s)
         if (self.rate or self.percentile) and not any(limits):
-            raise InputError("--rate and --percentile need an SLO in seconds: --first-token-s, --token-s or both.")
+            raise InputError(
+                f"{flag('--rate')} and {flag('--percentile')} need an SLO in seconds: "
+                f"{flag('--first-token-s')}, {flag('--token-s')} or both."
+            )
         if self.columns and self.workload is None:
-            raise InputError("--column goes with --workload.")
+            raise InputError(f"{flag('--column')} goes with {flag('--workload')}.")
         return Goal(limits, self.percentile or _USUAL_PERCENTILE)
 
 

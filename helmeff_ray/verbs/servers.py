@@ -12,6 +12,7 @@ import numpy as np
 
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.fit import unfitted_model
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, listing
 from helmeff_ray.interop.traffic import read_traffic
 from helmeff_ray.serving.calibration.cache import calibration_of
@@ -154,11 +155,13 @@ def listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple | range | np.ndarray) else [given]
 
 
-def check_number(flag: str, value: object, least: float, most: float, whole: bool = False) -> None:
+def check_number(name: str, value: object, least: float, most: float, whole: bool = False) -> None:
     """None passes."""
     is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
     if value is not None and not (is_number and least <= value <= most):  # type: ignore[operator]
-        raise InputError(f"{flag} takes a {'whole ' * whole}number from {least:,g} to {most:,.10g}, not {value!r}.")
+        raise InputError(
+            f"{flag(name)} takes a {'whole ' * whole}number from {least:,g} to {most:,.10g}, not {value!r}."
+        )
 
 
 def limits_from(first_token_s: float | None, token_s: float | None) -> Limits:
@@ -171,5 +174,5 @@ def limits_from(first_token_s: float | None, token_s: float | None) -> Limits:
 
 def is_constant(arrivals: str) -> bool:
     if arrivals not in ARRIVALS:
-        raise InputError(f"--arrivals takes {' or '.join(ARRIVALS)}, not {arrivals!r}.")
+        raise InputError(f"{flag('--arrivals')} takes {' or '.join(ARRIVALS)}, not {arrivals!r}.")
     return arrivals == "constant"

@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.serving.stage_checks import BUFFERED, Spoilt, is_buffered, judge, lateness_s
 from helmeff_ray.serving.stage_summary import Limits
 from helmeff_ray.store.manifest import StageRecord, TargetRecord, read_manifest
 from helmeff_ray.store.stages import read_stage
-from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 _CLIENT_LIMITED = "the client could not keep its schedule, so these times are partly its own; see load.clients"
 _OVERLOADED = "overloaded, so its times depend on how long it ran"
@@ -20,6 +21,7 @@ _OVERLOADED = "overloaded, so its times depend on how long it ran"
 _LEAST_REQUESTS = 20
 
 
+@verb
 def stages(
     run_dir: PathLike, *, target: str | None = None, first_token_s: float | None = None, token_s: float | None = None
 ) -> pa.Table:
@@ -27,7 +29,7 @@ def stages(
     folder = Path(run_dir).expanduser()
     manifest = read_manifest(folder)
     if not all(limit is None or (math.isfinite(limit) and limit > 0) for limit in (first_token_s, token_s)):
-        raise InputError("--first-token-s and --token-s take seconds above 0.")
+        raise InputError(f"{flag('--first-token-s')} and {flag('--token-s')} take seconds above 0.")
     own = manifest.config.get("load") or {}
     limits = Limits(first_token_s or own.get("first_token_s"), token_s or own.get("token_s"))
     records = {name: one for name, one in manifest.targets.items() if target in (None, name, one.settings["model"])}

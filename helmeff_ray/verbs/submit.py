@@ -21,13 +21,14 @@ from helmeff_ray.verbs.fetch import missing_downloads
 from helmeff_ray.verbs.kinds import kind_of
 from helmeff_ray.verbs.prepare import command_line, run_dir_of, sweep_arguments, targets_of
 from helmeff_ray.verbs.status import JOB_FILE, submitted_job
-from helmeff_ray.verbs.tables import PathLike, table_of
+from helmeff_ray.verbs.tables import PathLike, table_of, verb
 
 log = logging.getLogger(__name__)
 
 _RESUMABLE = 75
 
 
+@verb
 def submit(*words: str, config_dir: PathLike | None = None, dry_run: bool = False, wait: bool = False) -> pa.Table:
     """Queue the sweep as a Slurm job. One row: `job_id`, `run_dir`, `log`, `script` and, with `wait`, `exit_code`."""
     config = load_config(words, config_dir)
