@@ -30,7 +30,7 @@ def multirun(words: Words, config_dir: str | None, execute: Callable[[Words], in
 
 
 def config_text(words: Words, config_dir: str | None, package: str | None) -> str:
-    """Always resolved. A secret stays a reference."""
+    """The resolved config, in which a secret stays a reference."""
     tree = load_config(words, config_dir).model_dump(mode="json")
     for key in package.split(".") if package else ():
         if not isinstance(tree, dict) or key not in tree:

@@ -4,13 +4,7 @@ import argparse
 import textwrap
 from typing import Any, NoReturn
 
-from helmeff_ray.cli.flags import importing, report, serving, tradeoff
-from helmeff_ray.cli.flags.common import (
-    ARCH,
-    add_from,
-    add_request,
-    add_target,
-)
+from helmeff_ray.cli import flags
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.resources import config_groups
 
@@ -83,13 +77,13 @@ class _Joined(argparse.Action):
 
 
 def _add_hydra_flags(verb: argparse.ArgumentParser) -> None:
-    flags = verb.add_argument_group("as in Hydra")
-    flags.add_argument("-m", "--multirun", action="store_true", help="a run of its own for each combination of a,b")
-    flags.add_argument("-c", "--cfg", choices=("job", "all"), help="print the config, and do nothing")
-    flags.add_argument("-p", "--package", metavar="KEY", help="only this part of it")
+    hydra = verb.add_argument_group("as in Hydra")
+    hydra.add_argument("-m", "--multirun", action="store_true", help="a run of its own for each combination of a,b")
+    hydra.add_argument("-c", "--cfg", choices=("job", "all"), help="print the config, and do nothing")
+    hydra.add_argument("-p", "--package", metavar="KEY", help="print only this part of the config")
     subjects = ("all", "config", "defaults", "defaults-tree", "groups", "searchpath")
-    flags.add_argument("-i", "--info", nargs="?", const="all", choices=subjects, help="print where it comes from")
-    flags.add_argument("--resolve", action="store_true", help="changes nothing: the config is always resolved")
+    hydra.add_argument("-i", "--info", nargs="?", const="all", choices=subjects, help="print the config's sources")
+    hydra.add_argument("--resolve", action="store_true", help="changes nothing: the config is always resolved")
 
 
 def _whole_numbers(text: str) -> list[int]:
@@ -126,31 +120,31 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
 
     verb("run", "measure a sweep, or resume it, and fit a cost model", sweep=True)
     plan = verb("plan", "show what a sweep would run, and its time and cost; measures nothing", sweep=True)
-    add_from(plan, "an earlier run to estimate the time from", required=False)
+    flags.add_from(plan, "an earlier run to estimate the time from", required=False)
     verb("fetch", "download a sweep's models, tokenizers and prompt text, to run it offline", sweep=True)
     verb("doctor", "check this machine, or the cluster, for a sweep; takes a few minutes", sweep=True)
     submit = verb("submit", "run a sweep as a Slurm job", sweep=True)
     submit.add_argument("--dry-run", action="store_true", help="print the script and submit nothing")
     submit.add_argument("--wait", action="store_true", help="follow the job, and exit with its code")
     verb("status", "a run's progress, failures and Slurm job", run=True)
-    importing.add_flags(verb("import", "make a run folder of measurements made elsewhere, or merge runs"))
+    flags.add_import_flags(verb("import", "make a run folder of measurements made elsewhere, or merge runs"))
 
     fit = verb("fit", "fit a run's trials again, and show its cost models", run=True)
     fit.add_argument("--method", choices=("default", "helm"), default="default")
     predict = verb("predict", "runtime and cost of a request or a workload")
     predict.add_argument("run_dir", nargs="+", metavar="RUN", help="one run folder or several")
-    add_target(predict)
-    add_request(predict)
+    flags.add_target(predict)
+    flags.add_request(predict)
 
-    estimate = verb("estimate", "the same for an architecture that was not measured")
-    add_from(estimate, "the run to calibrate on")
-    estimate.add_argument("--arch", required=True, metavar="CONFIG", help=ARCH)
+    estimate = verb("estimate", "runtime and cost for an architecture that was not measured")
+    flags.add_from(estimate, "the run to calibrate on")
+    estimate.add_argument("--arch", required=True, metavar="CONFIG", help=flags.ARCH)
     estimate.add_argument("--tp", type=_whole_numbers, nargs="+", action=_Joined, default=1, metavar="N")
     estimate.add_argument("--pp", type=int, default=1, metavar="N")
     estimate.add_argument("--dtype", help="by default that of the run")
     estimate.add_argument("--backend", help="which of the run's backends to calibrate on")
     estimate.add_argument("--cuda-graphs", action=_OnOrOff, help="calibrate on its replayed, or its eager, targets")
-    add_request(estimate)
+    flags.add_request(estimate)
 
     compare = verb("compare", "what changed from baseline runs to a new one, and whether it is more than noise")
     compare.add_argument("base", nargs="+", metavar="BASE", help="a baseline run; several show the drift between runs")
@@ -159,24 +153,25 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
         "--fail-above", type=float, metavar="PERCENT", help="exit 1 on a larger slow-down, or a lost cell or target"
     )
 
-    add_target(verb("utilization", "the share of its GPU's peaks that each target reaches", run=True))
+    flags.add_target(verb("utilization", "the share of its GPU's peaks that each target reaches", run=True))
     hardware = verb("hardware", "lower bounds on the hardware behind an endpoint", run=True)
-    add_target(hardware)
-    hardware.add_argument("--arch", metavar="CONFIG", help=ARCH)
+    flags.add_target(hardware)
+    hardware.add_argument("--arch", metavar="CONFIG", help=flags.ARCH)
     hardware.add_argument("--idealized", metavar="RUN", help="a run on dedicated hardware to compare with")
 
-    tradeoff.add_flags(verb("tradeoff", "HELM's scores against runtime, dollars or energy"))
+    flags.add_tradeoff_flags(verb("tradeoff", "HELM's scores against runtime, dollars or energy"))
     export = verb("export", "write a run for HELM, or for a spreadsheet", run=True)
     export.add_argument("--to", required=True, choices=("helm", "csv"))
     export.add_argument("--out", required=True, metavar="DIR")
 
-    report.add_flags(verb("report", "one self-contained HTML file about one run or several"))
-    stages = verb("stages", "what each measured or imported stage of load showed", run=True)
-    add_target(stages)
-    stages.add_argument("--first-token-s", type=float, metavar="S", help="a limit; by default the run's own")
-    stages.add_argument("--token-s", type=float, metavar="S", help="likewise, on the time per token")
-    serving.add_simulate_flags(verb("simulate", "what a stage of load would show, from a probe of the server"))
-    serving.add_capacity_flags(verb("capacity", "the highest rate inside latency limits, its GPUs and its price"))
+    flags.add_report_flags(verb("report", "one self-contained HTML file about one run or several"))
+    stages = verb("stages", "throughput, TTFT and TPOT of each measured or imported stage of load", run=True)
+    flags.add_target(stages)
+    flags.add_slo(stages, "; by default the run's own")
+    flags.add_simulate_flags(
+        verb("simulate", "throughput, TTFT and TPOT under simulated load, from a probe of the server")
+    )
+    flags.add_capacity_flags(verb("capacity", "the highest rate that meets an SLO, with its GPUs and its price"))
     verbs: dict[str, argparse.ArgumentParser] = dict(subparsers.choices)
     parser.description = f"{_PURPOSE}\n\n{_by_purpose(verbs)}"
     return parser, verbs

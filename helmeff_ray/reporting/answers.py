@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
 
 class Candidate:
-    """A target on which single requests were timed, with what holds of it whatever the request."""
+    """A target on which single requests were timed, with the facts about it that do not depend on the request."""
 
     def __init__(self, target: ShownTarget, most_points: int, other_flags: list[str]) -> None:
         self.target, self.name, self.model = target, target.name, target.model
@@ -126,7 +126,7 @@ def common_lengths(candidates: list[Candidate], axis: str) -> list[int]:
 
 
 def opening_request(candidates: list[Candidate]) -> Request:
-    """One that was measured, and that as many targets as possible can answer without extrapolating."""
+    """A request that was measured, and that as many targets as possible can answer without extrapolating."""
     batches = Counter(axes for one in candidates for axes in one.model.prompt_lengths())
     axes = min(batches, key=lambda axes: (-batches[axes], axes), default=(1, 1))
     pairs = itertools.product(common_lengths(candidates, "prompt"), common_lengths(candidates, "output"))

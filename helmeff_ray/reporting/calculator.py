@@ -15,7 +15,7 @@ from helmeff_ray.reporting.prices import prices_note, rates_for_script
 from helmeff_ray.reporting.targets import Row, ShownTarget
 from helmeff_ray.reporting.verdict import LEVEL_RATIO, verdict_of
 
-# A judgement: with more points than these, the page grows large and its charts slow.
+# With more points than these, the page grows large and its charts become slow.
 _MOST_POINTS = 60_000
 _MOST_POINTS_OF_A_TARGET = 3000
 # The constants of CostModel.predict, for model.js.
@@ -65,7 +65,7 @@ class Calculator:
         return list(dict.fromkeys([*ranked, *self.candidates]))
 
     def caveats(self) -> list[str]:
-        """Those that `predict` gives with any answer."""
+        """The caveats that `predict` gives with any answer."""
         notes = [(one.name, note) for one in self._by_prominence() for note in _caveats(one)]
         caveats = as_sentences(notes)
         kinds = [text for kind, text in _KINDS.items() if any(one.model.kind == kind for one in self.candidates)]

@@ -26,7 +26,7 @@ _ORDER = [*_BREAKAGES, Verdict.SLOWER, Verdict.FASTER, Verdict.NO_INTERVAL, Verd
 
 @dataclass
 class Changes:
-    """Of the runs `new` against `baselines`. Targets go by the page's names."""
+    """The comparison of the runs `new` with `baselines`. Targets have the names that the page gives them."""
 
     new: list[str]
     baselines: list[str]

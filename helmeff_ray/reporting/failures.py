@@ -11,9 +11,9 @@ from helmeff_ray.store.schema import SUCCEEDED
 from helmeff_ray.sweep.cells import SERVED_ALONE
 from helmeff_ray.sweep.measurement import Status
 
-# The share from which `predict` warns.
+# The share of failed attempts above which `predict` warns.
 NOTABLE_SHARE = 0.05
-# Of one status. Servers put a request's id in their messages, so there may be as many as failures.
+# Messages shown for one status. Servers put a request's id in their messages, so there may be as many as failures.
 _MOST_MESSAGES = 3
 
 

@@ -9,7 +9,7 @@ from helmeff_ray.reporting.targets import Row, ShownTarget
 
 
 class Floors:
-    """At each target's smallest batch. The shares are those of `utilization`."""
+    """Each target's shares of its GPUs' peaks, as `utilization` gives them, at its smallest batch."""
 
     def __init__(self, targets: list[ShownTarget]) -> None:
         self.rows: list[Row] = []

@@ -36,7 +36,7 @@ class Scores:
         return bool(self.rows or self.warnings)
 
     def _groups(self) -> tuple[dict[str, list[Score]], dict[str, list[Score]]]:
-        """The wholes, and their parts such as MMLU's subjects. In each, the best score is first."""
+        """The top-level groups, and their parts such as MMLU's subjects. In each, the best score is first."""
         groups = defaultdict(list)
         scored = [row for row in self.rows if row["score"] is not None]
         for row in sorted(scored, key=lambda row: (row["group"], row["score"] * (1 if row["lower_is_better"] else -1))):

@@ -17,7 +17,7 @@ from helmeff_ray.sweep.traffic import Traffic
 
 # Two draws of a few dozen requests from one trace differ in their mean lengths by up to about this ratio.
 _SAME_LENGTHS_RATIO = 1.3
-# A percentile is an extreme value in disguise unless some requests lie beyond it.
+# With fewer requests than this, a high percentile is just the maximum.
 _LEAST_REQUESTS = 20
 _SPOILT = {"outage": "outage", "lighter": "lighter than asked", "unanswered": "no replies"}
 
@@ -126,9 +126,9 @@ class Mix:
 
 
 def mixes_of(stages: list[MeasuredStage], given: Mix | None) -> list[Mix]:
-    """The user's own first, and then those with the most stages."""
+    """The user's own workload comes first, and then the mixes with the most stages."""
     mixes = [given] if given else []
-    # The largest stages know their mean lengths best, so they found the mixes.
+    # The largest stages have the most accurate mean lengths, so each mix starts from one of them.
     for stage in sorted(stages, key=lambda stage: -stage.record.requests):
         mix = next((mix for mix in mixes if mix.holds(stage)), None)
         if mix is None:

@@ -19,7 +19,7 @@ from helmeff_ray.verbs.tables import PathLike, table_of, verb
 
 log = logging.getLogger(__name__)
 
-# For one small model to load and run. vLLM took 96 s for a larger one.
+# The time allowed for one small model to load and run. vLLM took 96 s for a larger one.
 _STEP_TIMEOUT_S = 600
 
 
@@ -94,6 +94,6 @@ def _sweep_checks(config: Config, targets: list[Target], fetch_command: str) -> 
         yield Check("targets", Verdict.OK, f"{sum(not target.skip_reason for target in targets)} to measure")
     if missing := missing_downloads(config, targets):
         advice = f"If the nodes have no internet, first run: {fetch_command}"
-        yield Check("downloads", Verdict.WARN, f"not downloaded yet: {listing(missing, 4)}. {advice}")
+        yield Check("downloads", Verdict.WARN, f"not downloaded yet: {listing(missing)}. {advice}")
     else:
         yield Check("downloads", Verdict.OK, "nothing is left to download")

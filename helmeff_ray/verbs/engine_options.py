@@ -1,4 +1,4 @@
-"""Holds `model.NAME.engine` against the engine itself, so that a typing mistake does not wait in a queue."""
+"""Checks `model.NAME.engine` against the engine itself, so that a typo is found before the job waits in a queue."""
 
 import functools
 import importlib.metadata
@@ -27,7 +27,7 @@ _ASK_ANOTHER_PYTHON = "import json, runpy, sys; print(json.dumps(runpy.run_path(
 
 
 class _Asker:
-    """In a process of its own, since importing an engine changes global state."""
+    """Runs in a process of its own, since importing an engine changes global state."""
 
     def options(self, path: str, model_type: str) -> Any:
         return pkgutil.resolve_name(path)(model_type)
@@ -77,7 +77,7 @@ def _known_options(path: str, model_type: str) -> dict[str, Option]:
 
 
 def _options_in(target: Target) -> dict[str, Option]:
-    """Those of the server that the target's own Python has."""
+    """The options of the server that is installed in the target's own Python."""
     assert target.served is not None and target.engine_spec.options_path is not None
     python, path = Python(target.served.python), target.engine_spec.options_path
     module, _, function = path.partition(":")

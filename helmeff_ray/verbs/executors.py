@@ -20,7 +20,7 @@ def require_ray() -> None:
 
 
 def executor_for(config: Config, targets: Sequence[Target]) -> contextlib.AbstractContextManager[Executor]:
-    """It starts on entering. A sweep for GPUs says so on a laptop already here, before anything is made."""
+    """The executor starts when it is entered. A sweep that needs a missing GPU is refused here, before any write."""
     needs_workers = any(not (target.recording or target.skip_reason) for target in targets)
     if config.cluster.executor == "local" or not needs_workers:
         return contextlib.nullcontext(LocalExecutor(config))

@@ -28,7 +28,7 @@ def targets_of(config: Config) -> list[Target]:
     targets = expand(config, entries, Sources(hub.model_config, anatomy_of, recordings))
     if not any(target.cells for target in targets):
         raise InputError(f"{targets[0].name}: {targets[0].error}")
-    return [_with_means_checked(_with_prompts_checked(target, config), config) for target in targets]
+    return [_with_key_and_price_checked(_with_prompts_checked(target, config), config) for target in targets]
 
 
 def _located(entry: Entry) -> Entry:
@@ -50,7 +50,7 @@ def _with_prompts_checked(target: Target, config: Config) -> Target:
     return target
 
 
-def _with_means_checked(target: Target, config: Config) -> Target:
+def _with_key_and_price_checked(target: Target, config: Config) -> Target:
     """An endpoint needs its key, and a price if dollars are to be counted."""
     if (endpoint := target.endpoint) is None:
         return target
@@ -86,7 +86,7 @@ def run_dir_of(config: Config) -> Path:
 
 
 def sweep_arguments(words: tuple[str, ...], config_dir: PathLike | None, run_dir: PathLike | None = None) -> list[str]:
-    """What repeats a sweep; with `run_dir`, what resumes it."""
+    """The arguments that repeat a sweep or, with `run_dir`, that resume it."""
     kept = [word for word in words if not word.lstrip("+").startswith("run_dir=")]
     return [
         *kept,
@@ -102,4 +102,4 @@ def command_line(words: tuple[str, ...], config_dir: PathLike | None, run_dir: P
 def skipped_notes(skipped: Mapping[str, Sequence[object]], adapted: Collection[str]) -> Iterator[str]:
     for reason, cells in skipped.items():
         fate = "adapted" if reason in adapted else "skipped"
-        yield f"{fate} {len(cells)} cell{'s' * (len(cells) > 1)} ({reason}): {listing(list(map(str, cells)), 6)}"
+        yield f"{fate} {len(cells)} cell{'s' * (len(cells) > 1)} ({reason}): {listing(map(str, cells), 6)}"

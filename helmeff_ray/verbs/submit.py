@@ -21,7 +21,7 @@ from helmeff_ray.verbs.fetch import missing_downloads
 from helmeff_ray.verbs.kinds import kind_of
 from helmeff_ray.verbs.prepare import command_line, run_dir_of, sweep_arguments, targets_of
 from helmeff_ray.verbs.status import JOB_FILE, submitted_job
-from helmeff_ray.verbs.tables import PathLike, table_of, verb
+from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +38,7 @@ def submit(*words: str, config_dir: PathLike | None = None, dry_run: bool = Fals
     kind_of(config).prepare(config, targets)
     if missing := missing_downloads(config, targets):
         fetch = command_line(("fetch", *words), config_dir)
-        log.warning(
-            "Not downloaded yet: %s. If compute nodes have no internet, first run: %s", listing(missing, 4), fetch
-        )
+        warn(f"Not downloaded yet: {listing(missing)}. If compute nodes have no internet, first run: {fetch}")
     run_dir = run_dir_of(config).resolve()
     needs_cuda = config.cluster.device != "cpu" and any(target.loads_model for target in targets)
     sweep = sweep_arguments(words, config_dir, run_dir)

@@ -1,15 +1,15 @@
 """Each verb's table, as a person reads it."""
 
-from helmeff_ray.cli.views import answers, comparisons, doctor, importing, serving, stages, sweeps, tradeoff
+from helmeff_ray.cli.views import answers, comparisons, serving, stages, sweeps, tradeoff
 
 VIEWS = {
     "run": sweeps.run,
     "plan": sweeps.plan,
     "fetch": sweeps.fetch,
-    "doctor": doctor.doctor,
+    "doctor": sweeps.doctor,
     "submit": sweeps.submit,
     "status": sweeps.status,
-    "import_": importing.import_,
+    "import_": sweeps.import_,
     "fit": sweeps.fit,
     "export": sweeps.files,
     "report": sweeps.files,

@@ -1,8 +1,10 @@
-"""The tables of the verbs that make run folders."""
+"""The tables of the verbs that prepare, make and inspect run folders."""
 
 import itertools
 import json
 import shlex
+import textwrap
+from collections import Counter
 
 import pyarrow as pa
 
@@ -14,6 +16,7 @@ _MARGINS = "± is a 95% interval. Fit error is the mean error on cells left out 
 _MOST_ROWS = 12
 # From this many cells on, `plan` suggests adaptive sampling. With fewer, its first cells are most of the grid.
 _CELLS_WORTH_SAMPLING = 30
+_DETAIL_WIDTH = 80
 
 
 def _set_up(row: Row) -> str:
@@ -226,3 +229,36 @@ def status(table: pa.Table) -> View:
     errors = [f"{row['target']}: {row['error']}" for row in targets if row["error"]]
     tail = ["", "The end of its log:", text] if (text := metadata(table, "log_tail")) else []
     return View(shown, job, [*(errors if targets else ["Nothing is measured yet."]), *tail])
+
+
+def doctor(table: pa.Table) -> View:
+    rows = table.to_pylist()
+    shown = [
+        {
+            "node": row["node"] or "",
+            "check": " ".join(filter(None, [row["check"], row["engine"]])),
+            "status": "FAIL" if row["status"] == "fail" else row["status"],
+            "detail": textwrap.fill(row["detail"], _DETAIL_WIDTH, break_long_words=False, break_on_hyphens=False),
+        }
+        for row in rows
+    ]
+    counts = Counter(row["status"] for row in rows)
+    summary = f"{counts['ok']} ok, {counts['warn']} with a warning, {counts['fail']} failed, {counts['skip']} skipped."
+    return View(shown, below=["", summary])
+
+
+def import_(table: pa.Table) -> View:
+    shown = [
+        {
+            "target": row["target"],
+            "kind": row["kind"] if row["trials"] or not row["stages"] else "",
+            "device": row["device"] or "",
+            "GPUs": str(row["gpus"] or ""),
+            "trials": f"{row['trials']:,}" if row["trials"] else "",
+            "fit error": units.percent(row["fit_error"]),
+            "stages": f"{row['stages']:,}" if row["stages"] else "",
+            "requests": f"{row['requests']:,}" if row["requests"] else "",
+        }
+        for row in table.to_pylist()
+    ]
+    return View(shown, below=["", f"Results: {metadata(table, 'run_dir')}"])

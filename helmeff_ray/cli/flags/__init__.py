@@ -1,1 +1,0 @@
-"""The flags of the larger verbs, and those that several share."""
