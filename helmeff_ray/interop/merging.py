@@ -17,16 +17,12 @@ from helmeff_ray.interop.same_server import stages_disagree, trials_disagree
 from helmeff_ray.interop.side_files import copy_side_files
 from helmeff_ray.interop.stages import free_name, named_beside
 from helmeff_ray.store.lock import is_being_written
-from helmeff_ray.store.manifest import Manifest, TargetRecord, read_manifest
+from helmeff_ray.store.manifest import Manifest, TargetRecord
+from helmeff_ray.store.run import Run, RunTarget
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.store.set_up import SetUp
-from helmeff_ray.store.stages import read_stage, write_stage
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.stages import write_stage
 from helmeff_ray.store.writer import RunWriter
-
-
-def is_run_folder(path: Path) -> bool:
-    return (path / "manifest.json").is_file()
 
 
 @dataclass
@@ -87,13 +83,14 @@ class Merge:
         earlier.warn(*later.warnings)
         self.notes.append((target.name, f"added to what {self.run_dir} had of it, as of the same server"))
 
+    def _target(self, name: str) -> RunTarget:
+        return RunTarget(Run(self.run_dir, self.manifest), name)
+
     def _stages_of(self, target: str) -> dict[str, ImportedStage]:
-        stages = {}
-        for name, record in self.manifest.targets[target].stages.items():
+        stages, stored = {}, self._target(target)
+        for name, record in stored.stages.items():
             rows = self.stages.get((target, name))
-            stages[name] = ImportedStage(
-                record, read_stage(self.run_dir, record) if rows is None and record.file else rows
-            )
+            stages[name] = ImportedStage(record, stored.requests(name) if rows is None and record.file else rows)
         return stages
 
     def _add_stage(self, target: str, name: str, stage: ImportedStage) -> None:
@@ -113,19 +110,17 @@ class Merge:
         for run_dir in run_dirs:
             if is_being_written(run_dir):
                 raise InputError(f"{run_dir} is being written to. Wait for its sweep, or name another --out.")
-            self._add(run_dir, read_manifest(run_dir))
+            self._add(Run.open(run_dir))
 
-    def _add(self, run_dir: Path, source: Manifest) -> None:
-        trials, names, run = read_trials(run_dir), {}, run_record(run_dir, source)
-        if not len(trials) and not any(record.stages for record in source.targets.values()):
+    def _add(self, source: Run) -> None:
+        run_dir, trials, names, run = source.folder, source.trials(), {}, run_record(source)
+        if not len(trials) and not any(target.stages for target in source.targets.values()):
             # It has no rows that would show a repeat, and its spending would count twice.
             known = [origin.model_dump(exclude={"folder", "names"}) for origin in self.manifest.merged]
             if run.origins[-1].model_dump(exclude={"folder", "names"}) in known:
                 raise InputError(f"{run_dir} is merged already. Name each run once.")
-        for name, record in source.targets.items():
-            rows = trials.filter(pc.field("target") == name)
-            namesakes = self._namesakes(name, run)
-            names[name] = self._add_target(name, record.model_copy(deep=True), rows, run_dir, namesakes)
+        for name, target in source.targets.items():
+            names[name] = self._add_target(target, target.rows_in(trials), self._namesakes(name, run))
         self.names[run_dir] = names
         self._add_run_record(run, names, run_dir)
         self.side_files.append((run_dir, names, run_dir.resolve().name))
@@ -144,9 +139,10 @@ class Merge:
         measured_as = {old for origin in run.origins for old, new in origin.names.items() if new == name}
         return [new for origin in self.manifest.merged for old, new in origin.names.items() if old in measured_as]
 
-    def _add_target(self, name: str, record: TargetRecord, rows: pa.Table, run_dir: Path, namesakes: list[str]) -> str:
+    def _add_target(self, source: RunTarget, rows: pa.Table, namesakes: list[str]) -> str:
+        name, record, run_dir = source.name, source.record.model_copy(deep=True), source.run.folder
         stages = {
-            stage: ImportedStage(own, read_stage(run_dir, own) if own.file else None)
+            stage: ImportedStage(own, source.requests(stage) if own.file else None)
             for stage, own in record.stages.items()
         }
         record.stages = {}
@@ -175,11 +171,11 @@ class Merge:
         return name
 
     def _disagreements(self, name: str, rows: pa.Table, stages: Mapping[str, ImportedStage]) -> list[str]:
-        earlier = self.manifest.targets[name]
-        if not earlier.settings.get("url"):
+        earlier = self._target(name)
+        if not earlier.url:
             return []
         found = trials_disagree(self._rows_of(name), rows) or stages_disagree(
-            self._stages_of(name), stages, earlier.limits
+            self._stages_of(name), stages, earlier.record.limits
         )
         return [f"another server may have been behind its URL: {found}"] if found else []
 
@@ -187,7 +183,7 @@ class Merge:
         return pa.concat_tables([self.stored, *self.trials]).filter(pc.field("target") == name)
 
     def _refuse_repeats(self, name: str, rows: pa.Table, run_dir: Path) -> None:
-        """The same trials twice would halve the doubt, and add no knowledge."""
+        """The same trials twice would halve the uncertainty, and add no knowledge."""
         started = rows["started_at"].drop_null()
         identity = "started_at" if len(started) else "runtime_s"
         ours, theirs = self._rows_of(name)[identity].drop_null(), rows[identity].drop_null()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from helmeff_ray.interop.imported import Imported
-from helmeff_ray.store.migration import scale_caveat
+from helmeff_ray.store.schema import scale_caveat
 from helmeff_ray.sweep.cut_down import WholeModel, paper_model
 from helmeff_ray.sweep.gpus import datasheet
 

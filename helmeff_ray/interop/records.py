@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 
 from helmeff_ray.interop.imported import Imported
 from helmeff_ray.store.manifest import ServerLimits, TargetRecord
-from helmeff_ray.store.migration import SCALE_ON_READING, scale_caveat
-from helmeff_ray.store.schema import TRIALS
-from helmeff_ray.store.trials import scaled
+from helmeff_ray.store.migration import for_migrated_trials
+from helmeff_ray.store.schema import TRIALS, scale_caveat, scaled
 from helmeff_ray.sweep.cells import SERVED_ALONE
 from helmeff_ray.sweep.gpus import datasheet
 from helmeff_ray.sweep.measurement import Status
@@ -58,15 +57,13 @@ def _as_it_was(target: Imported, stored: TargetRecord, settings: dict[str, Any],
     changed = {"kind": target.kind} | ({"architecture": settings["architecture"]} if target.architecture else {})
     if _scale(target) != 1:
         changed["scale"] = stored.settings.get("scale", 1) * target.scale
-    return stored.model_copy(
+    return for_migrated_trials(stored).model_copy(
         update={
             "settings": stored.settings | changed,
             "environment": (stored.environment or {}) | found if found else stored.environment,
             "anatomy": target.anatomy or stored.anatomy,
             "caveat": _with_notes(_joined(stored.caveat, _caveat(target)), target),
             "warnings": list(dict.fromkeys([*stored.warnings, *_harmless_notes(target)])),
-            # The exported rows were scaled when they were read.
-            **({SCALE_ON_READING: None} if hasattr(stored, SCALE_ON_READING) else {}),
             "limits": with_limits(stored.limits, target.limits),
             "stages": {},
             "trials_done": min(trials, stored.trials_done),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.manifest import Manifest, TargetRecord
+from helmeff_ray.store.migration import settings_of_new_targets
 from helmeff_ray.store.set_up import SetUp
 from helmeff_ray.sweep.expand import with_least_output
 from helmeff_ray.sweep.target import Target
@@ -30,7 +31,7 @@ def as_begun(targets: list[Target], manifest: Manifest, measured: Collection[str
             if target.auto_layout:  # It goes on in the layout that was chosen then.
                 target = replace(target, tp=record.settings["tp"], pp=record.settings["pp"], auto_layout=False)
             return replace(target, begun_with=record.engine_settings, graph_failure=record.graph_failure)
-        return target if manifest.graphs_by_default else replace(target, begun_with={"cuda_graphs": False})
+        return replace(target, begun_with=settings_of_new_targets(manifest))
 
     return list(map(resumed, targets)) if measured else targets
 

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
@@ -10,13 +11,36 @@ from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import TypeAdapter, ValidationError
 
+from helmeff_ray.config.prices import Price
+from helmeff_ray.errors import InputError
 from helmeff_ray.store.manifest import Manifest, StageRecord, TargetRecord, read_manifest
+from helmeff_ray.store.migration import columns_to_migrate, migrated_trials, price_list_behind
+from helmeff_ray.store.parts import Listing, list_parts
+from helmeff_ray.store.schema import SUCCEEDED, TRIALS
 from helmeff_ray.store.set_up import SetUp
 from helmeff_ray.store.stages import read_stage
-from helmeff_ray.store.trials import read_histories, read_trials
-from helmeff_ray.sweep.architecture import context_limit
+from helmeff_ray.store.trials import read_histories, stored_trials
+from helmeff_ray.sweep.architecture import Architecture, context_limit
 from helmeff_ray.sweep.history import History
+
+_ARCHITECTURE = TypeAdapter(Architecture)
+COUNTED_COLUMNS = ["target", "status", "warmup"]
+
+
+def is_run_folder(path: Path) -> bool:
+    return (path / "manifest.json").is_file()
+
+
+def damaged(folder: Path, error: ValidationError, *within: str) -> InputError:
+    first = error.errors()[0]
+    place = ".".join(map(str, [*within, *first["loc"]]))
+    return InputError(f"{folder / 'manifest.json'} is damaged at {place}: {first['msg']}.")
+
+
+def count_by_target(trials: pa.Table) -> Counter[str]:
+    return Counter({entry["values"]: entry["counts"] for entry in pc.value_counts(trials["target"]).to_pylist()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +69,42 @@ class Run:
         return self.manifest.config.get(section) or {}
 
     def trials(self, columns: Sequence[str] | None = None) -> pa.Table:
-        return read_trials(self.folder, list(columns) if columns else None)
+        """Raises InputError for a part that has changed, and warns of one that is lost or stray."""
+        wanted = list(columns or TRIALS.names)
+        stored = stored_trials(self.folder, list(dict.fromkeys([*wanted, *columns_to_migrate(self.manifest)])))
+        return migrated_trials(stored, self.manifest).select(wanted)
+
+    def parts(self) -> Listing:
+        """The files of trials/ as they are now. A running sweep adds one every second."""
+        return list_parts(self.folder)
+
+    def trials_left(self, trials: pa.Table) -> dict[str, int]:
+        """For each finished target that has lost trials, how many it still has. `trials` needs COUNTED_COLUMNS."""
+        # An import counts all of its rows, and a sweep only its good, timed ones.
+        found = count_by_target(trials if self.is_imported else trials.filter(SUCCEEDED & ~pc.field("warmup")))
+        records = self.manifest.targets.items()
+        return {name: found[name] for name, one in records if one.state == "done" and found[name] < one.trials_done}
+
+    def own_prices(self, shipped: Mapping[str, Price]) -> dict[str, Price]:
+        """The prices that the user set in the config, without the shipped list that was merged into it."""
+        try:
+            stored = TypeAdapter(dict[str, Price]).validate_python(self.config("prices"))
+        except ValidationError as error:
+            raise damaged(self.folder, error, "config", "prices") from error
+        shipped_then = price_list_behind(stored, shipped)
+        command = self.manifest.starts[-1].command if self.manifest.starts else ""
+        own = dict(self.manifest.prices)
+        for name, price in stored.items():
+            original = shipped_then.get(name, Price())
+            # A value that was typed is the user's, even if it equals the shipped one.
+            fields = {
+                key: value
+                for key, value in price
+                if value != getattr(original, key) or f"prices.{name}.{key}=" in command
+            }
+            if fields:
+                own[name] = Price(**fields)
+        return own
 
     def histories(self) -> dict[str, History]:
         """How far each target has come, counted from the rows, which a crash cannot leave behind the manifest."""
@@ -96,6 +155,9 @@ class RunTarget:
     def rows_in(self, trials: pa.Table) -> pa.Table:
         return trials.filter(pc.field("target") == self.name)
 
+    def loss_warning(self, trials_left: int) -> str:
+        return f"only {trials_left:,} of its {self.record.trials_done:,} trials are still in the run folder"
+
     # What was asked for.
 
     @property
@@ -132,6 +194,20 @@ class RunTarget:
         return self.record.settings.get("weights")
 
     @property
+    def url(self) -> str | None:
+        return self.record.settings.get("url")
+
+    @property
+    def architecture(self) -> Architecture | None:
+        stored = self.record.settings.get("architecture")
+        return _ARCHITECTURE.validate_python(stored) if stored else None
+
+    @property
+    def scale(self) -> float:
+        """The factor that its imported runtimes were multiplied by."""
+        return self.record.settings.get("scale") or 1.0
+
+    @property
     def engine_options(self) -> dict[str, Any]:
         return self.record.settings.get("engine") or {}
 
@@ -162,6 +238,10 @@ class RunTarget:
     @property
     def gpus(self) -> int | None:
         return self._environment.get("gpus")
+
+    @property
+    def gpu_memory_gib(self) -> float | None:
+        return self._environment.get("gpu_memory_gib")
 
     @property
     def cpu_threads(self) -> int | None:

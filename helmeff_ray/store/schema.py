@@ -63,3 +63,23 @@ SUCCEEDED = pc.field("status") == Status.OK.value
 IS_SERVED_ALONE = pc.field("concurrency") == SERVED_ALONE
 # The trials that a fit or a replay may use.
 TIMED_ALONE = SUCCEEDED & ~pc.field("warmup") & IS_SERVED_ALONE
+
+_TIMES = ("runtime_s", "first_token_s", "runtime_std_s", "first_visible_token_s", "device_s")
+_LISTS_OF_TIMES = ("chunk_times_s", "token_times_s")
+
+
+def scale_caveat(scale: float) -> str:
+    return f"runtime scaled by {scale:g}"
+
+
+def scaled(trials: pa.Table, scale: float) -> pa.Table:
+    """The trials with every time multiplied by `scale`."""
+    for index, name in enumerate(trials.column_names):
+        if name in _TIMES:
+            trials = trials.set_column(index, trials.field(index), pc.multiply(trials[name], float(scale)))
+        elif name in _LISTS_OF_TIMES:
+            lists = trials[name].combine_chunks()
+            times = pc.multiply(lists.values, float(scale))
+            lists = pa.ListArray.from_arrays(lists.offsets, times, mask=lists.is_null())
+            trials = trials.set_column(index, trials.field(index), lists.cast(trials.field(index).type))
+    return trials

@@ -41,10 +41,8 @@ class SetUp:
 
     @property
     def engine_settings(self) -> dict[str, Any]:
-        """With the values that an earlier release left unsaid. Only a loop known to be replayed counts as such."""
-        stored = self.found.get("settings") or {}
-        earlier = dict(self._spec.earlier_settings) if stored else {}
-        return {"cuda_graphs": False} | earlier | stored
+        """A loop counts as replayed only if its record says so."""
+        return {"cuda_graphs": False} | (self.found.get("settings") or {})
 
     def _facts(self, loaded: bool) -> dict[str, Any]:
         # Whether graphs were asked for does not count, but whether they ran. Nor does the file that was imported.
@@ -58,7 +56,7 @@ class SetUp:
         """If either has not loaded yet, only what was asked for can be compared."""
         loaded = bool(self.found and later.found)
         ours, theirs = self._facts(loaded), later._facts(loaded)
-        if not ours["architecture"]:  # An earlier release could not read a sparse config.
+        if not ours["architecture"]:  # An architecture that was not recorded cannot differ.
             theirs["architecture"] = {}
         return differences(ours, theirs)
 

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.store.manifest import read_manifest
-from helmeff_ray.store.migration import SCALE_ON_READING, scale_caveat
+from helmeff_ray.store.migration import columns_to_migrate, migrated_trials
 from helmeff_ray.store.parts import Listing, Part, crc32_of, list_parts, trials_folder
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.sweep.cells import Cell
@@ -30,8 +29,6 @@ _CELL_COLUMNS = {
     "completions": "completions",
     "concurrency": "concurrency",
 }
-_TIMES = ("runtime_s", "first_token_s", "runtime_std_s", "first_visible_token_s", "device_s")
-_LISTS_OF_TIMES = ("chunk_times_s", "token_times_s")
 _ROWS_PER_BATCH = 10_000
 _REPEAT_NUMBER = re.compile(r"/r(\d+)$")
 
@@ -104,37 +101,16 @@ def _folder_identity(run_dir: Path) -> int | None:
         return None
 
 
-def scaled(trials: pa.Table, scale: float) -> pa.Table:
-    """With every time that it has multiplied."""
-    for index, name in enumerate(trials.column_names):
-        if name in _TIMES:
-            trials = trials.set_column(index, trials.field(index), pc.multiply(trials[name], float(scale)))
-        elif name in _LISTS_OF_TIMES:
-            lists = trials[name].combine_chunks()
-            times = pc.multiply(lists.values, float(scale))
-            lists = pa.ListArray.from_arrays(lists.offsets, times, mask=lists.is_null())
-            trials = trials.set_column(index, trials.field(index), lists.cast(trials.field(index).type))
-    return trials
-
-
 def read_trials(run_dir: Path, columns: list[str] | None = None) -> pa.Table:
     columns = columns or TRIALS.names
-    records = read_manifest(run_dir).targets if (run_dir / "manifest.json").is_file() else {}
-    scales = {name: scale for name, record in records.items() if (scale := getattr(record, SCALE_ON_READING, None))}
-    if not scales:
-        return _stored_trials(run_dir, columns)
-    trials = _stored_trials(run_dir, list(dict.fromkeys([*columns, "target", "caveat"])))
-    for name, scale in scales.items():
-        is_scaled = pc.match_substring(pc.fill_null(trials["caveat"], ""), scale_caveat(scale))
-        is_due = pc.and_not(pc.equal(trials["target"], name), is_scaled)
-        due = scaled(trials.filter(is_due), scale)
-        index = due.column_names.index("caveat")
-        due = due.set_column(index, due.field(index), pa.repeat(records[name].caveat, len(due)))
-        trials = pa.concat_tables([trials.filter(pc.invert(is_due)), due])
-    return trials.select(columns)
+    if not (run_dir / "manifest.json").is_file():
+        return stored_trials(run_dir, columns)
+    manifest = read_manifest(run_dir)
+    stored = stored_trials(run_dir, list(dict.fromkeys([*columns, *columns_to_migrate(manifest)])))
+    return migrated_trials(stored, manifest).select(columns)
 
 
-def _stored_trials(run_dir: Path, columns: list[str]) -> pa.Table:
+def stored_trials(run_dir: Path, columns: list[str]) -> pa.Table:
     while True:
         identity = _folder_identity(run_dir)
         try:

@@ -5,10 +5,15 @@ from pathlib import Path
 import pyarrow as pa
 
 from helmeff_ray.analysis.comparisons.gate import compare_runs
-from helmeff_ray.analysis.comparisons.measured import read_targets
+from helmeff_ray.analysis.comparisons.measured import (
+    is_fitted,
+    targets_to_compare,
+)
 from helmeff_ray.analysis.comparisons.variants import variant_pairs
+from helmeff_ray.analysis.models.model_file import model_of
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm.names import is_same_model
+from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
 
 
@@ -28,15 +33,15 @@ def compare(
     base_dirs, new_dir = folders(base), Path(new).expanduser()
     if len(base_dirs) > 1:
         _require_distinct([*base_dirs, new_dir])
-    baselines = [read_targets(folder) for folder in base_dirs]
-    comparison = compare_runs(baselines, read_targets(new_dir), fail_above, is_same_model)
+    baselines = [targets_to_compare(Run.open(folder)) for folder in base_dirs]
+    comparison = compare_runs(baselines, targets_to_compare(Run.open(new_dir)), fail_above, is_same_model)
     warn_once(comparison.notes)
     return table_of(finding.row() for finding in comparison.findings)
 
 
 def _variants(run_dirs: list[Path], fail_above: float | None) -> pa.Table:
-    targets = {target.name: target for target in read_targets(run_dirs[0])}
-    pairs = list(variant_pairs(target.model for target in targets.values() if target.is_fitted))
+    targets = {target.name: target for target in targets_to_compare(Run.open(run_dirs[0]))}
+    pairs = list(variant_pairs(model_of(target) for target in targets.values() if is_fitted(target)))
     if len(run_dirs) > 1 or not pairs:
         raise InputError("Name a baseline and a new run, or one run that has measured several variants of a model.")
     comparisons = [
@@ -44,7 +49,7 @@ def _variants(run_dirs: list[Path], fail_above: float | None) -> pa.Table:
         for first, other in pairs
     ]
     warn_once(note for comparison in comparisons for note in comparison.notes)
-    warn_once((name, "not compared: it has no cost model") for name, one in targets.items() if not one.is_fitted)
+    warn_once((name, "not compared: it has no cost model") for name, one in targets.items() if not is_fitted(one))
     return table_of(finding.row() for comparison in comparisons for finding in comparison.findings)
 
 

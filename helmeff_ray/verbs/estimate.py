@@ -8,11 +8,13 @@ from typing import Any
 import pyarrow as pa
 
 from helmeff_ray.analysis.estimates.physical import Deployment
-from helmeff_ray.analysis.estimates.stacks import Stored, calibrate, stack_name, stored_targets
+from helmeff_ray.analysis.estimates.stacks import calibrate, fitted_targets, stack_name
 from helmeff_ray.analysis.models.cost_model import CostModel
+from helmeff_ray.analysis.models.model_file import model_of
 from helmeff_ray.config.schema import canonical_dtype
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.manifest import without_scale_caveat
+from helmeff_ray.store.run import Run, RunTarget
 from helmeff_ray.sweep.layout import GIB, holds
 from helmeff_ray.sweep.memory import footprint
 from helmeff_ray.sweep.support import layout_problem
@@ -62,17 +64,17 @@ def estimate(
     except ValueError as error:
         raise InputError(f"--dtype: {error}") from error
 
-    def chosen(one: Stored) -> bool:
-        return backend in (None, one.model.backend) and cuda_graphs in (None, one.model.cuda_graphs)
+    def chosen(one: RunTarget) -> bool:
+        return backend in (None, model_of(one).backend) and cuda_graphs in (None, model_of(one).cuda_graphs)
 
-    stored = list(stored_targets(run_dirs))
+    stored = fitted_targets(map(Run.open, run_dirs))
     stack = calibrate(stored, chosen)
     calibration, example = stack.calibration, stack.example
     dtype = dtype if dtype and dtype != "auto" else example.dtype or "auto"
     name = _name_of(arch)
     caveat = f"an estimate, not a measurement, from {len(calibration.targets)} targets of {stack_name(example)}"
     names = {target.name for target in calibration.targets}
-    calibrated_on = [one.model for one in stored if one.model.target in names]
+    calibrated_on = [model_of(one) for one in stored if one.name in names]
     models, deployments, labels = [], {}, {}
     for layout in layouts:
         model = CostModel(
@@ -96,7 +98,7 @@ def estimate(
         )
     warn_once((target.name, target.host_warning) for target in calibration.targets)
     price_list = pricing(run_dirs[0], prices, gpu_usd_per_hour)
-    measured = [one.model for one in stored if one.model.target not in labels]
+    measured = [model_of(one) for one in stored if one.name not in labels]
     warn_of_unused_prices((price_list, [*models, *measured]), target_names=list(labels))
     return answer(
         question,

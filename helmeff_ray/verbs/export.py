@@ -4,7 +4,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.models.model_file import load_models
+from helmeff_ray.analysis.models.model_file import fitted_models
 from helmeff_ray.analysis.models.summary import summary_rows
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.exported import is_exported
@@ -22,9 +22,8 @@ from helmeff_ray.interop.run_table import (
 )
 from helmeff_ray.interop.side_files import copy_side_files, has_side_files
 from helmeff_ray.interop.spreadsheet import write_csv
-from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.outputs import require_outside_runs
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.answers import choose
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
@@ -33,12 +32,12 @@ def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
     """Write a run for HELM (`to="helm"`) or for a spreadsheet (`to="csv"`). One row per file or folder written."""
     if to not in ("helm", "csv"):
         raise InputError("--to takes helm or csv.")
-    source, folder = Path(run_dir).expanduser(), Path(out).expanduser()
-    manifest, models, trials = read_manifest(source), load_models(source), read_trials(source)
-    with_stages = [name for name, record in manifest.targets.items() if record.stages]
+    run, folder = Run.open(run_dir), Path(out).expanduser()
+    models, trials = list(fitted_models(run).values()), run.trials()
+    with_stages = [name for name, target in run.targets.items() if target.stages]
     if to == "helm" and with_stages and not models:
         raise InputError(f"{run_dir} has only stages of load, which HELM has no file for. Give --to csv.")
-    if to == "helm" or not manifest.with_stages_or_scores:
+    if to == "helm" or not run.manifest.with_stages_or_scores:
         choose(models, None, run_dir)
     notes = [(model.target, model.caveat) for model in models]
     for path in (folder, *(folder / name for name in (TRIALS_FILE, MODELS_FILE, STAGES_FILE, LOAD_FILE))):
@@ -53,9 +52,9 @@ def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
                 (name, "its stages of load are left out, since HELM has no file for them") for name in with_stages
             ]
         else:
-            tables, run = tables_of(source, manifest, trials)
+            tables, record = tables_of(run, trials)
             tables = {TRIALS_FILE: trials, MODELS_FILE: _summary(models)} | tables
-            written = _write_tables(tables, run, source, folder)
+            written = _write_tables(tables, record, run.folder, folder)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
     warn_once(notes)

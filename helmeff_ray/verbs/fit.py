@@ -1,10 +1,9 @@
-from pathlib import Path
-
 import pyarrow as pa
 
 from helmeff_ray.analysis.models.model_file import fit_run
 from helmeff_ray.analysis.models.summary import side_tables, summary_rows
 from helmeff_ray.errors import InputError
+from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
 
@@ -15,7 +14,7 @@ def fit(run_dir: PathLike, *, method: str = "default") -> pa.Table:
     """
     if method not in ("default", "helm"):
         raise InputError("--method takes default or helm.")
-    models = fit_run(Path(run_dir).expanduser(), method)
+    models = fit_run(Run.open(run_dir), method)
     if not any(model.prompt_lengths() or model.under_load for model in models):
         reason = f"{models[0].target}: {models[0].problem}" if models else "it has no trials"
         raise InputError(f"Nothing in {run_dir} can be fitted; {reason}.")

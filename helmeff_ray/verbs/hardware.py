@@ -1,13 +1,12 @@
-from pathlib import Path
-
 import pyarrow as pa
 
 from helmeff_ray.analysis.estimates.endpoint_hardware import against_idealized, lower_bounds
 from helmeff_ray.analysis.estimates.physical import Deployment
-from helmeff_ray.analysis.estimates.stacks import stored_targets
+from helmeff_ray.analysis.estimates.stacks import fitted_targets
 from helmeff_ray.analysis.models.cost_model import NoAnswer
-from helmeff_ray.analysis.models.model_file import load_models
+from helmeff_ray.analysis.models.model_file import fitted_models
 from helmeff_ray.errors import InputError
+from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.answers import choose
 from helmeff_ray.verbs.architectures import described
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
@@ -20,12 +19,12 @@ def hardware(
 
     `idealized` is a run of dedicated hardware, for the ratio of denoised to idealized runtime.
     """
-    folder = Path(run_dir).expanduser()
-    models = choose(load_models(folder), target, run_dir)
+    run = Run.open(run_dir)
+    models = choose(list(fitted_models(run).values()), target, run_dir)
     models = [model for model in models if model.kind == "denoised" or target] or models
     if arch and len(models) > 1:
         raise InputError(f"--arch describes one model; choose it with --target: {', '.join(m.target for m in models)}.")
-    dedicated = stored_targets([Path(idealized).expanduser() if idealized else folder])
+    dedicated = fitted_targets([Run.open(idealized) if idealized else run])
     rows, refusals = [], {}
     for model in models:
         shape, anatomy = described(arch) if arch else (model.architecture, model.anatomy)

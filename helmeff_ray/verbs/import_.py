@@ -7,15 +7,15 @@ from pathlib import Path
 import pyarrow as pa
 
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.models.fit import unfitted_model
+from helmeff_ray.analysis.models.fit import without_fit
 from helmeff_ray.analysis.models.model_file import fit_run
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import ImportOptions
 from helmeff_ray.interop.importing import Found, apply_flags, by_target, read_targets
-from helmeff_ray.interop.merging import Merge, is_run_folder
-from helmeff_ray.store.manifest import ServerLimits, Start, TargetRecord
+from helmeff_ray.interop.merging import Merge
+from helmeff_ray.store.manifest import ServerLimits, Start
+from helmeff_ray.store.run import Run, RunTarget, is_run_folder
 from helmeff_ray.store.schema import TRIALS
-from helmeff_ray.store.trials import read_trials
 from helmeff_ray.store.writer import RunWriter
 from helmeff_ray.verbs.architectures import described
 from helmeff_ray.verbs.run import versions
@@ -92,20 +92,21 @@ def import_(
         raise InputError(f"{out} is one of the runs to merge. Name another --out.")
     with RunWriter(out_dir) as writer:
         names = _store(writer, found, run_dirs, _command(folders(paths), flags | {"out": out}))
-        models = {model.target: model for model in fit_run(out_dir) if model.target in names}
+        run = Run.open(out_dir)
+        models = {model.target: model for model in fit_run(run) if model.target in names}
 
     warn_once((one.target.name, note) for one in found for note in one.target.notes)
     warn_once((model.target, note) for model in models.values() for note in model.warnings)
-    rows = (_row(name, writer.manifest.targets[name], models.get(name)) for name in names)
+    rows = (_row(RunTarget(run, name), models.get(name)) for name in names)
     return table_of(rows, run_dir=str(out_dir))
 
 
 def _store(writer: RunWriter, found: list[Found], run_dirs: list[Path], command: str) -> list[str]:
     """Every write of an import. Returns the names of the targets that it added to."""
     manifest, out_dir = writer.manifest, writer.run_dir
-    if manifest.config:
+    if not writer.run.is_imported:
         raise InputError(f"{out_dir} holds a sweep. Import into another folder.")
-    merge = Merge(manifest, out_dir, stored=read_trials(out_dir) if run_dirs else TRIALS.empty_table())
+    merge = Merge(manifest, out_dir, stored=writer.run.trials() if run_dirs else TRIALS.empty_table())
     for one in found:
         merge.add_imported(one.target, one.source)
     merge.add_runs(run_dirs)
@@ -123,8 +124,8 @@ def _store(writer: RunWriter, found: list[Found], run_dirs: list[Path], command:
     )
 
 
-def _row(name: str, record: TargetRecord, fitted: CostModel | None) -> dict[str, object]:
-    model = fitted or unfitted_model(name, record)
+def _row(target: RunTarget, fitted: CostModel | None) -> dict[str, object]:
+    model, record = fitted or without_fit(target), target.record
     return model.label() | {
         "gpus": model.gpus,
         "trials": record.trials_done,

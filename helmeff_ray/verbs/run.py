@@ -11,14 +11,15 @@ import pyarrow as pa
 from helmeff_ray.assets.texts import load_text
 from helmeff_ray.config.load import load_config
 from helmeff_ray.config.schema import Config
-from helmeff_ray.config.secrets import concealed, referenced_secrets
+from helmeff_ray.config.secrets import referenced_secrets
 from helmeff_ray.errors import InputError, Stopped
 from helmeff_ray.registry import require_installed
 from helmeff_ray.runner.driver import drive
+from helmeff_ray.store import migration
 from helmeff_ray.store.manifest import Manifest, Start
 from helmeff_ray.store.resume import as_begun, check_targets
 from helmeff_ray.store.stages import forget_lost_stages
-from helmeff_ray.store.trials import measured_targets, read_histories
+from helmeff_ray.store.trials import measured_targets
 from helmeff_ray.store.writer import RunWriter
 from helmeff_ray.sweep.progress import Observer
 from helmeff_ray.sweep.served import backends_of_this_python
@@ -51,14 +52,14 @@ def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: 
     text = load_text(config.prompts)
     run_dir = run_dir_of(config)
     with RunWriter(run_dir) as writer:
-        writer.manifest = _without_values(writer.manifest, referenced_secrets(config.model_dump()))
-        manifest, histories = writer.manifest, read_histories(run_dir)
+        writer.manifest = migration.for_resume(writer.manifest, referenced_secrets(config.model_dump()))
+        manifest, histories = writer.manifest, writer.run.histories()
         forget_lost_stages(run_dir, manifest)
         measured = measured_targets(histories) | manifest.with_stages_or_scores
         check_targets(manifest, targets, measured)
         targets = as_begun(targets, manifest, measured)
         stored = manifest.model_copy(deep=True)
-        manifest.graphs_by_default |= not measured
+        migration.note_start(manifest, measured)
         manifest.config = config.model_dump(mode="json")
         manifest.versions = versions()
         manifest.starts.append(
@@ -83,11 +84,6 @@ def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: 
             raise Stopped(f"{reason} To resume: {command_line(words, config_dir, run_dir)}") from stop
         writer.compact()
         return _closing_table(kind, config, run_dir, manifest, [target.name for target in targets])
-
-
-def _without_values(manifest: Manifest, secrets: dict[str, str]) -> Manifest:
-    """An earlier release stored a secret where its reference now stands."""
-    return Manifest.model_validate(concealed(manifest.model_dump(mode="json"), secrets)) if secrets else manifest
 
 
 def versions() -> dict[str, str]:

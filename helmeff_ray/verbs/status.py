@@ -6,12 +6,11 @@ from helmeff_ray.cluster.slurm.commands import Job, JobState, job_state
 from helmeff_ray.cluster.slurm.script import LOG_NAME
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm.own_suite import SCORED
-from helmeff_ray.store.completeness import COUNTED_COLUMNS, count_by_target, loss_warning, trials_left
 from helmeff_ray.store.files import read_json
 from helmeff_ray.store.lock import is_being_written
-from helmeff_ray.store.manifest import Manifest, read_manifest
+from helmeff_ray.store.manifest import Manifest
+from helmeff_ray.store.run import COUNTED_COLUMNS, Run, count_by_target, is_run_folder
 from helmeff_ray.store.schema import SUCCEEDED
-from helmeff_ray.store.trials import read_trials
 from helmeff_ray.verbs.tables import PathLike, table_of
 
 JOB_FILE = "slurm.json"
@@ -28,17 +27,18 @@ def status(run_dir: PathLike) -> pa.Table:
     """One row per target: its state, progress and failures, and the state of the run's Slurm job if it has one."""
     folder = Path(run_dir).expanduser()
     queued = submitted_job(folder)
-    manifest = Manifest() if queued and not (folder / "manifest.json").exists() else read_manifest(folder)
+    run = Run(folder, Manifest()) if queued and not is_run_folder(folder) else Run.open(folder)
+    manifest = run.manifest
     if queued is None and manifest.starts and manifest.starts[-1].slurm_job:
         queued = Job(manifest.starts[-1].slurm_job)
     state, job_text = _job_state(queued)
     job = {"job_id": queued.job_id if queued else None, "job_state": job_text}
     # A killed driver leaves its last states behind. Locks may not reach across nodes, so a running job counts too.
     alive = is_being_written(folder) or (state is not None and state.state == "RUNNING")
-    trials = read_trials(folder, COUNTED_COLUMNS)
+    trials = run.trials(COUNTED_COLUMNS)
     failures = count_by_target(trials.filter(~SUCCEEDED))
     # A running sweep's manifest is a moment ahead of its rows.
-    left = {} if alive else trials_left(manifest, trials)
+    left = {} if alive else run.trials_left(trials)
     rows = []
     for name, record in manifest.targets.items():
         row = {
@@ -53,7 +53,7 @@ def status(run_dir: PathLike) -> pa.Table:
             "scored_entries": list(record.scores.values()).count(SCORED),
         }
         if name in left:
-            row |= {"state": "damaged", "trials_done": left[name], "error": loss_warning(manifest, name, left[name])}
+            row |= {"state": "damaged", "trials_done": left[name], "error": run.targets[name].loss_warning(left[name])}
         rows.append(row)
     went_well = state is not None and state.state == "COMPLETED"
     tail = "" if alive or went_well else _log_tail(folder / LOG_NAME)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from helmeff_ray.analysis.models.model_file import load_models
+from helmeff_ray.analysis.models.model_file import fitted_models
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm.matching import Entrant, Field, Priced, match_by_name, match_scored
 from helmeff_ray.interop.helm.own_suite import SCORED, OwnSuite, has_scores, read_own_suite
@@ -12,8 +12,7 @@ from helmeff_ray.interop.helm.runs import HelmRun, read_runs
 from helmeff_ray.interop.helm.schema import plain_schema, read_schema
 from helmeff_ray.interop.helm.scores import AGAINST, NoScores, Scoreboard, Scoring
 from helmeff_ray.interop.helm.workload import Row
-from helmeff_ray.store.manifest import read_manifest
-from helmeff_ray.store.parts import list_parts
+from helmeff_ray.store.run import Run, is_run_folder
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
 
@@ -46,14 +45,14 @@ def tradeoff(
     folder = Path(suite).expanduser()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
-    is_own = (folder / "manifest.json").is_file()
+    is_own = is_run_folder(folder)
     if is_own and not has_scores(folder):
         raise InputError(
             f"{folder} has no scores. Make some with +sweep=score, then: helmeff tradeoff SCORED --from {folder}"
         )
     if not is_own and schema is None and metric is None:
         raise InputError("Name a metric with --metric, or give HELM's schema file with --schema.")
-    own_trials = [folder] if is_own and list_parts(folder).parts else []
+    own_trials = [folder] if is_own and Run.open(folder).parts().parts else []
     timed = _priced(own_trials if from_runs is None else folders(from_runs), prices, gpu_usd_per_hour)
     if is_own:
         own = read_own_suite(folder)
@@ -84,13 +83,16 @@ def own_scores(run_dir: Path) -> list[Row]:
 
 
 def _priced(run_dirs: list[Path], prices: PathLike | None, gpu_usd_per_hour: float | None) -> list[Priced]:
-    sources = [(pricing(folder, prices, gpu_usd_per_hour), load_models(folder)) for folder in run_dirs]
+    sources = [
+        (pricing(folder, prices, gpu_usd_per_hour), list(fitted_models(Run.open(folder)).values()))
+        for folder in run_dirs
+    ]
     warn_of_unused_prices(*sources)
     return [Priced(model, price_list(model)) for price_list, models in sources for model in models]
 
 
 def _own(run_dir: Path, suite: OwnSuite, timed: list[Priced], mapping: Mapping[str, str]) -> Field:
-    records = read_manifest(run_dir).targets
+    records = Run.open(run_dir).manifest.targets
     fitted = [one for one in timed if one.model.prompt_lengths()]
     field = match_scored(suite.targets, list(records), fitted, mapping)
     field.notes.extend(suite.notes)

@@ -8,8 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from helmeff_ray.analysis.comparisons.measured import Measured
+from helmeff_ray.analysis.comparisons.measured import (
+    fitted_time,
+    runtimes_of,
+    working_cells,
+)
 from helmeff_ray.analysis.fits.samples import TRIMMING_COST, Floats
+from helmeff_ray.analysis.models.model_file import model_of
+from helmeff_ray.store.run import RunTarget
 from helmeff_ray.sweep.cells import Cell
 
 # Bounds the work on an imported log in which every request has a shape of its own.
@@ -45,9 +51,9 @@ class CellTimes:
     freedom: float
 
 
-def cell_times(runs: Sequence[Measured]) -> CellTimes:
+def cell_times(runs: Sequence[RunTarget]) -> CellTimes:
     """At the cells of the last run for which every run has a time."""
-    measured = [_floors(run) if run.model.kind == "denoised" else _centres(run) for run in runs]
+    measured = [_floors(run) if model_of(run).kind == "denoised" else _centres(run) for run in runs]
     cells, columns = [], []
     for cell in _candidates(runs[-1]):
         column = [own.get(cell) or _from_fit(run, cell) for run, own in zip(runs, measured, strict=True)]
@@ -58,28 +64,28 @@ def cell_times(runs: Sequence[Measured]) -> CellTimes:
     return CellTimes(cells, log_s, noise, bias, min(map(_freedom, runs)))
 
 
-def _candidates(run: Measured) -> list[Cell]:
-    cells = sorted(run.working_cells)
+def _candidates(run: RunTarget) -> list[Cell]:
+    cells = sorted(working_cells(run))
     return cells[:: max(1, math.ceil(len(cells) / _MOST_CELLS))]
 
 
-def _freedom(run: Measured) -> float:
-    repeats = sum(len(seconds) - 1 for seconds in run.runtimes.values())
+def _freedom(run: RunTarget) -> float:
+    repeats = sum(len(seconds) - 1 for seconds in runtimes_of(run).values())
     # Without repeats the noise comes from the fit's residuals, of which about half are free.
-    return max(repeats, len(run.working_cells) / 2, 1)
+    return max(repeats, len(working_cells(run)) / 2, 1)
 
 
-def _from_fit(run: Measured, cell: Cell) -> _Time | None:
-    fitted = run.fitted_time(cell)
+def _from_fit(run: RunTarget, cell: Cell) -> _Time | None:
+    fitted = fitted_time(run, cell)
     if fitted is None:
         return None
     seconds, margin_s = fitted
     return _Time(math.log(seconds), bias=margin_s / seconds / _MARGIN_PER_DEVIATION)
 
 
-def _centres(run: Measured) -> dict[Cell, _Time]:
+def _centres(run: RunTarget) -> dict[Cell, _Time]:
     """On a dedicated device: each cell's interquartile mean."""
-    logs = {cell: np.sort(np.log(seconds)) for cell, seconds in run.runtimes.items()}
+    logs = {cell: np.sort(np.log(seconds)) for cell, seconds in runtimes_of(run).items()}
     variances = {cell: float(values.var(ddof=1)) for cell, values in logs.items() if len(values) > 1}
     overall = _pooled(list(variances.values())) if variances else _variance_about_the_fit(run)
     if overall is None:
@@ -94,9 +100,9 @@ def _centres(run: Measured) -> dict[Cell, _Time]:
     return times
 
 
-def _floors(run: Measured) -> dict[Cell, _Time]:
+def _floors(run: RunTarget) -> dict[Cell, _Time]:
     """On a shared service: a low quantile of each cell, since queueing only adds time."""
-    logs = {cell: np.log(seconds) for cell, seconds in run.runtimes.items() if len(seconds) >= _LEAST_REQUESTS}
+    logs = {cell: np.log(seconds) for cell, seconds in runtimes_of(run).items() if len(seconds) >= _LEAST_REQUESTS}
     floors = {cell: float(np.quantile(values, _FLOOR_QUANTILE, method="lower")) for cell, values in logs.items()}
     squared_gaps = {cell: float(np.median(values) - floors[cell]) ** 2 for cell, values in logs.items()}
     by_output = _pooled_by_output(squared_gaps)
@@ -119,6 +125,6 @@ def _pooled(variances: list[float]) -> float:
     return float(np.minimum(variances, _MOST_POOLED_VARIANCE * np.median(variances)).mean())
 
 
-def _variance_about_the_fit(run: Measured) -> float | None:
-    errors = [surface.left_out_error for surface in run.model.surfaces if surface.left_out_error is not None]
+def _variance_about_the_fit(run: RunTarget) -> float | None:
+    errors = [surface.left_out_error for surface in model_of(run).surfaces if surface.left_out_error is not None]
     return (_DEVIATION_PER_MEAN_ERROR * float(np.median(errors))) ** 2 if errors else None

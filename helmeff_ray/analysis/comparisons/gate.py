@@ -9,11 +9,18 @@ from helmeff_ray.analysis.comparisons.confined import Confined, confined_slow_do
 from helmeff_ray.analysis.comparisons.drift import PhaseChanges
 from helmeff_ray.analysis.comparisons.findings import Finding, Verdict
 from helmeff_ray.analysis.comparisons.losses import losses, lost_cells, why_dead
-from helmeff_ray.analysis.comparisons.measured import Measured
+from helmeff_ray.analysis.comparisons.measured import (
+    fitted_time,
+    is_fitted,
+    runtimes_of,
+    working_cells,
+)
 from helmeff_ray.analysis.comparisons.pairing import IsHelmModel, Pair, pairs_of
 from helmeff_ray.analysis.comparisons.set_up import describe_differences, loop_warning, set_up_differences
+from helmeff_ray.analysis.models.model_file import model_of
 from helmeff_ray.analysis.models.stability import instability_warnings
 from helmeff_ray.errors import InputError
+from helmeff_ray.store.run import RunTarget
 from helmeff_ray.sweep.cells import Cell
 
 ONE_BASELINE = (
@@ -33,13 +40,13 @@ class Comparison:
 
 
 def compare_runs(
-    baselines: Sequence[list[Measured]], new_run: list[Measured], limit: float | None, is_helm_model: IsHelmModel
+    baselines: Sequence[list[RunTarget]], new_run: list[RunTarget], limit: float | None, is_helm_model: IsHelmModel
 ) -> Comparison:
     """`limit` is in percent. Without one, nothing is a regression."""
     pairs = pairs_of(baselines, new_run, is_helm_model)
-    alive = [(pair, _phase_changes(pair)) for pair in pairs if pair.new.is_fitted]
+    alive = [(pair, _phase_changes(pair)) for pair in pairs if is_fitted(pair.new)]
     comparisons = sum(len(phases) for _, phases in alive)
-    result, compared = Comparison(), set[Measured]()
+    result, compared = Comparison(), set[RunTarget]()
     for pair, phases in alive:
         timed = _timings(pair, phases, comparisons, len(alive), limit) if len(phases) else []
         findings = [*timed, *losses(pair.bases, pair.new)]
@@ -48,7 +55,7 @@ def compare_runs(
             result.notes += [(pair.new.name, note) for note in _notes(pair, timed, limit)]
             compared |= {pair.new, *pair.bases}
     for pair in pairs:
-        if not pair.new.is_fitted:
+        if not is_fitted(pair.new):
             dead = Finding(verdict=Verdict.FAILED, error=why_dead(pair.new))
             result.findings += _labelled([dead], pair, limit)
             result.notes.append((pair.new.name, f"not compared: {dead.error}"))
@@ -58,7 +65,7 @@ def compare_runs(
         raise InputError(
             f"No target of the same name, kind and lengths is in both runs: {_names(olds)} against {_names(new_run)}."
         )
-    for name in dict.fromkeys(old.name for old in olds if old.is_fitted and old not in compared):
+    for name in dict.fromkeys(old.name for old in olds if is_fitted(old) and old not in compared):
         if any(old.name == name for old in compared):
             result.notes.append((name, "a baseline was left out, as it has another kind or other lengths"))
             continue
@@ -72,7 +79,7 @@ def compare_runs(
 
 
 def _phase_changes(pair: Pair) -> PhaseChanges:
-    return PhaseChanges([base.model for base in pair.bases], pair.new.model)
+    return PhaseChanges([model_of(base) for base in pair.bases], model_of(pair.new))
 
 
 def _timings(pair: Pair, phases: PhaseChanges, comparisons: int, targets: int, limit: float | None) -> list[Finding]:
@@ -111,7 +118,7 @@ def _is_told(part: Confined, whole: list[Finding], cells: list[Cell]) -> bool:
 def _labelled(findings: list[Finding], pair: Pair, limit: float | None) -> list[Finding]:
     differences = None
     if pair.new.record.environment is not None:
-        differences = describe_differences([base.record for base in pair.bases], pair.new.record)
+        differences = describe_differences(pair.bases, pair.new)
     base_target = ", ".join(dict.fromkeys(base.name for base in pair.bases))
     return [
         replace(
@@ -134,12 +141,14 @@ def _caveat(pair: Pair) -> str | None:
 def _notes(pair: Pair, timed: list[Finding], limit: float | None) -> Iterator[str | None]:
     first, *other_bases = pair.bases
     yield _caveat(pair)
-    yield from (loop_warning(base.record, pair.new.record) for base in pair.bases)
+    yield from (loop_warning(base, pair.new) for base in pair.bases)
     for target in (*pair.bases, pair.new):
-        if target.model.kind == "idealized" and target.model.surfaces:
-            yield from (f"in {target.run_dir}, {warning}" for warning in instability_warnings(target.model.surfaces))
+        if model_of(target).kind == "idealized" and model_of(target).surfaces:
+            yield from (
+                f"in {target.run.folder}, {warning}" for warning in instability_warnings(model_of(target).surfaces)
+            )
     for base in other_bases:
-        if unlike := set_up_differences(first.record, base.record):
+        if unlike := set_up_differences(first, base):
             yield f"its baselines were not set up alike ({'; '.join(unlike)}), and what that changed is taken for drift"
     if not other_bases and any(finding.verdict in (Verdict.SLOWER, Verdict.FASTER) for finding in timed):
         yield ONE_BASELINE
@@ -155,20 +164,22 @@ def _notes(pair: Pair, timed: list[Finding], limit: float | None) -> Iterator[st
 
 def _unmeasured(pair: Pair) -> str | None:
     """Cells of the baselines that lie outside what the new run tried. Scattered lengths are no grid to miss."""
-    repeated = {cell for base in pair.bases for cell, seconds in base.runtimes.items() if len(seconds) > 1}
-    on_a_grid = repeated | {cell for base in pair.bases for cell in base.working_cells if not _has_axes(pair.new, cell)}
-    absent = on_a_grid - pair.new.working_cells - lost_cells(pair.bases, pair.new).keys()
-    beyond = [cell for cell in absent if pair.new.fitted_time(cell) is None]
-    if not beyond or pair.new.model.helm:
+    repeated = {cell for base in pair.bases for cell, seconds in runtimes_of(base).items() if len(seconds) > 1}
+    on_a_grid = repeated | {
+        cell for base in pair.bases for cell in working_cells(base) if not _has_axes(pair.new, cell)
+    }
+    absent = on_a_grid - working_cells(pair.new) - lost_cells(pair.bases, pair.new).keys()
+    beyond = [cell for cell in absent if fitted_time(pair.new, cell) is None]
+    if not beyond or model_of(pair.new).helm:
         return None
-    return f"not compared at {name_of(beyond, on_a_grid | pair.new.working_cells)}, which the new run did not measure"
+    return f"not compared at {name_of(beyond, on_a_grid | working_cells(pair.new))}, which the new run did not measure"
 
 
-def _has_axes(target: Measured, cell: Cell) -> bool:
-    return target.model.surface(cell.batch_size, cell.completions) is not None
+def _has_axes(target: RunTarget, cell: Cell) -> bool:
+    return model_of(target).surface(cell.batch_size, cell.completions) is not None
 
 
-def _names(targets: list[Measured]) -> str:
-    names = list(dict.fromkeys(target.name for target in targets if target.is_fitted))
+def _names(targets: list[RunTarget]) -> str:
+    names = list(dict.fromkeys(target.name for target in targets if is_fitted(target)))
     rest = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + rest or "no cost model"

@@ -7,7 +7,14 @@ from scipy import special
 
 from helmeff_ray.analysis.comparisons.cell_sets import name_of, only
 from helmeff_ray.analysis.comparisons.findings import Finding, Verdict
-from helmeff_ray.analysis.comparisons.measured import Measured
+from helmeff_ray.analysis.comparisons.measured import (
+    attempts_of,
+    failures_of,
+    fitted_time,
+    working_cells,
+)
+from helmeff_ray.analysis.models.model_file import model_of
+from helmeff_ray.store.run import RunTarget
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.measurement import Status
 
@@ -17,12 +24,12 @@ _REPEATED = 2
 _FAILURE_RISE, _BY_CHANCE = 0.05, 0.005
 
 
-def losses(bases: Sequence[Measured], new: Measured) -> Iterator[Finding]:
+def losses(bases: Sequence[RunTarget], new: RunTarget) -> Iterator[Finding]:
     lost = lost_cells(bases, new)
     by_reason = defaultdict(list)
     for cell, reason in lost.items():
         by_reason[reason].append(cell)
-    known = _worked(bases) | new.working_cells | lost.keys()
+    known = _worked(bases) | working_cells(new) | lost.keys()
     for reason, cells in by_reason.items():
         yield Finding(
             verdict=Verdict.LOST,
@@ -37,26 +44,26 @@ def losses(bases: Sequence[Measured], new: Measured) -> Iterator[Finding]:
         yield from _more_failures(bases, new)
 
 
-def why_dead(target: Measured) -> str:
+def why_dead(target: RunTarget) -> str:
     if target.record.error:
         return target.record.error
-    statuses = [status for failed in target.failures.values() for status in failed]
+    statuses = [status for failed in failures_of(target).values() for status in failed]
     if statuses:
-        return f"{len(statuses):,} of {len(target.attempts):,} attempts failed ({_commonest(statuses)})"
-    problem = target.stored_model.problem if target.stored_model else None
+        return f"{len(statuses):,} of {len(attempts_of(target)):,} attempts failed ({_commonest(statuses)})"
+    problem = model_of(target).problem
     return problem or f"it has no trials, and its state is {target.record.state}"
 
 
-def lost_cells(bases: Sequence[Measured], new: Measured) -> dict[Cell, str]:
+def lost_cells(bases: Sequence[RunTarget], new: RunTarget) -> dict[Cell, str]:
     """Each with its reason."""
     worked = _worked(bases)
-    lost = {cell: _commonest(statuses) for cell, statuses in new.failures.items() if _is_lost(cell, bases, new)}
+    lost = {cell: _commonest(statuses) for cell, statuses in failures_of(new).items() if _is_lost(cell, bases, new)}
     skipped = {name: reason for reason, names in new.record.skipped_cells.items() for name in names}
     # An imported failure may not give its lengths. On the same grid, it stands for the cells that are absent.
-    same_grid = new.working_cells <= worked
-    vague = [cell for cell in new.failures if same_grid and cell not in worked and 0 in cell]
-    for cell in sorted(worked - new.working_cells - lost.keys()):
-        statuses = [status for failed in vague if _may_be(failed, cell) for status in new.failures[failed]]
+    same_grid = working_cells(new) <= worked
+    vague = [cell for cell in failures_of(new) if same_grid and cell not in worked and 0 in cell]
+    for cell in sorted(worked - working_cells(new) - lost.keys()):
+        statuses = [status for failed in vague if _may_be(failed, cell) for status in failures_of(new)[failed]]
         if str(cell) in skipped:
             lost[cell] = skipped[str(cell)]
         elif statuses:
@@ -64,41 +71,41 @@ def lost_cells(bases: Sequence[Measured], new: Measured) -> dict[Cell, str]:
     return lost
 
 
-def _worked(bases: Sequence[Measured]) -> set[Cell]:
-    return {cell for base in bases for cell in base.working_cells}
+def _worked(bases: Sequence[RunTarget]) -> set[Cell]:
+    return {cell for base in bases for cell in working_cells(base)}
 
 
 def _may_be(vague: Cell, cell: Cell) -> bool:
     return all(given in (0, actual) for given, actual in zip(vague, cell, strict=True))
 
 
-def _is_lost(cell: Cell, bases: Sequence[Measured], new: Measured) -> bool:
-    statuses = new.failures[cell]
+def _is_lost(cell: Cell, bases: Sequence[RunTarget], new: RunTarget) -> bool:
+    statuses = failures_of(new)[cell]
     out_of_memory = Status.OUT_OF_MEMORY in statuses
-    if cell in new.working_cells:
+    if cell in working_cells(new):
         # A sweep drops the cell there and then, whatever repeats it had.
-        before = any(Status.OUT_OF_MEMORY in base.failures.get(cell, ()) for base in bases)
-        return out_of_memory and not before and any(cell in base.working_cells for base in bases)
+        before = any(Status.OUT_OF_MEMORY in failures_of(base).get(cell, ()) for base in bases)
+        return out_of_memory and not before and any(cell in working_cells(base) for base in bases)
     certain = out_of_memory or len(statuses) >= _REPEATED
-    if any(cell in base.working_cells for base in bases):
-        never_failed = not any(base.failures for base in bases)
-        return certain or (never_failed and new.model.kind == "idealized")
+    if any(cell in working_cells(base) for base in bases):
+        never_failed = not any(failures_of(base) for base in bases)
+        return certain or (never_failed and model_of(new).kind == "idealized")
     # An adaptive baseline may not have visited the cell, and yet have measured all around it.
-    return certain and any(cell not in base.failures and base.fitted_time(cell) for base in bases)
+    return certain and any(cell not in failures_of(base) and fitted_time(base, cell) for base in bases)
 
 
-def _more_failures(bases: Sequence[Measured], new: Measured) -> Iterator[Finding]:
+def _more_failures(bases: Sequence[RunTarget], new: RunTarget) -> Iterator[Finding]:
     """Within what the baselines measured, so that a wider grid is not a regression."""
     worked = _worked(bases)
 
-    def counts(target: Measured) -> tuple[list[str], int]:
+    def counts(target: RunTarget) -> tuple[list[str], int]:
         beyond = {
             cell
-            for cell in target.failures
-            if 0 not in cell and cell not in worked and not any(base.fitted_time(cell) for base in bases)
+            for cell in failures_of(target)
+            if 0 not in cell and cell not in worked and not any(fitted_time(base, cell) for base in bases)
         }
-        failed = [status for cell, statuses in target.failures.items() if cell not in beyond for status in statuses]
-        return failed, len(target.attempts) - sum(len(target.failures[cell]) for cell in beyond)
+        failed = [status for cell, statuses in failures_of(target).items() if cell not in beyond for status in statuses]
+        return failed, len(attempts_of(target)) - sum(len(failures_of(target)[cell]) for cell in beyond)
 
     failed, attempts = counts(new)
     before = [counts(base) for base in bases]

@@ -1,21 +1,17 @@
-"""What a comparison reads of a run folder."""
+"""What a comparison reads of a target: its attempts and its fit, cell by cell."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from helmeff_ray.analysis.columns import floats, good_trials, split_by
+from helmeff_ray.analysis.columns import floats, good_trials
 from helmeff_ray.analysis.fits.samples import Floats
-from helmeff_ray.analysis.models.cost_model import CostModel, NoAnswer
-from helmeff_ray.analysis.models.model_file import load_models
-from helmeff_ray.store.manifest import TargetRecord, read_manifest
+from helmeff_ray.analysis.models.cost_model import NoAnswer
+from helmeff_ray.analysis.models.model_file import fitted_models, model_of
+from helmeff_ray.store.run import Run, RunTarget, cached_in_run
 from helmeff_ray.store.schema import IS_SERVED_ALONE, SUCCEEDED
-from helmeff_ray.store.trials import read_trials
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.measurement import Status
 
@@ -24,55 +20,61 @@ _CELL_COLUMNS = ["requested_prompt_tokens", "requested_output_tokens", "batch_si
 _COLUMNS = ["target", "status", "warmup", "concurrency", "prompt_tokens", "output_tokens", "runtime_s", *_CELL_COLUMNS]
 
 
-@dataclass(frozen=True, eq=False)
-class Measured:
-    """One target of one run."""
+def targets_to_compare(run: Run) -> list[RunTarget]:
+    """Reads the run's fit and trials at once, so that damage to either is refused before anything is compared."""
+    fitted_models(run)
+    _all_attempts(run)
+    return list(run.targets.values())
 
-    run_dir: Path
-    name: str
-    record: TargetRecord
-    # None if it has no trials. It may be one that could not be fitted.
-    stored_model: CostModel | None
-    # Those that were served alone and ran to their end, well or badly.
-    attempts: pa.Table
 
-    @property
-    def is_fitted(self) -> bool:
-        return bool(self.stored_model and self.stored_model.prompt_lengths())
+@cached_in_run
+def _all_attempts(run: Run) -> pa.Table:
+    trials = run.trials(_COLUMNS).combine_chunks()
+    return trials.filter(IS_SERVED_ALONE & (pc.field("status") != Status.INTERRUPTED.value))
 
-    @property
-    def model(self) -> CostModel:
-        assert self.stored_model is not None
-        return self.stored_model
 
-    @cached_property
-    def runtimes(self) -> dict[Cell, Floats]:
-        """Of each cell's good trials. A reply of another length than was asked for is not of that cell."""
-        whole = good_trials(self.attempts).filter(pc.field("output_tokens") == pc.field("requested_output_tokens"))
-        seconds = floats(whole, "runtime_s")
-        return {cell: seconds[rows] for cell, rows in _rows_by_cell(whole)}
+@cached_in_run
+def attempts_of(target: RunTarget) -> pa.Table:
+    """The requests that were served alone and ran to their end, whether they succeeded or failed."""
+    return target.rows_in(_all_attempts(target.run))
 
-    @cached_property
-    def working_cells(self) -> set[Cell]:
-        return {cell for cell, _ in _rows_by_cell(good_trials(self.attempts))}
 
-    @cached_property
-    def failures(self) -> dict[Cell, list[str]]:
-        """The statuses of failed attempts. A length that an imported row does not give is 0."""
-        failed = self.attempts.filter(~SUCCEEDED)
-        statuses = failed["status"].to_pylist()
-        return {cell: [statuses[row] for row in rows] for cell, rows in _rows_by_cell(failed)}
+def is_fitted(target: RunTarget) -> bool:
+    return target.name in fitted_models(target.run) and bool(model_of(target).prompt_lengths())
 
-    def fitted_time(self, cell: Cell) -> tuple[float, float] | None:
-        """The runtime and its 95% margin, if the cell lies among those that were measured."""
-        if self.model.surface(cell.batch_size, cell.completions) is None:
-            return None
-        prompt, output = np.array([float(cell.prompt_tokens)]), np.array([float(cell.output_tokens)])
-        try:
-            answer = self.model.predict(prompt, output, cell.batch_size, cell.completions)
-        except NoAnswer:
-            return None
-        return None if answer.extrapolated.any() else (answer.runtime_s.item(), answer.margin_s.item())
+
+@cached_in_run
+def runtimes_of(target: RunTarget) -> dict[Cell, Floats]:
+    """The runtimes of each cell's good trials. A reply of another length than was asked for is left out."""
+    whole = good_trials(attempts_of(target)).filter(pc.field("output_tokens") == pc.field("requested_output_tokens"))
+    seconds = floats(whole, "runtime_s")
+    return {cell: seconds[rows] for cell, rows in _rows_by_cell(whole)}
+
+
+@cached_in_run
+def working_cells(target: RunTarget) -> set[Cell]:
+    return {cell for cell, _ in _rows_by_cell(good_trials(attempts_of(target)))}
+
+
+@cached_in_run
+def failures_of(target: RunTarget) -> dict[Cell, list[str]]:
+    """The statuses of failed attempts. A length that an imported row does not give is 0."""
+    failed = attempts_of(target).filter(~SUCCEEDED)
+    statuses = failed["status"].to_pylist()
+    return {cell: [statuses[row] for row in rows] for cell, rows in _rows_by_cell(failed)}
+
+
+def fitted_time(target: RunTarget, cell: Cell) -> tuple[float, float] | None:
+    """The runtime and its 95% margin, if the cell lies among those that were measured."""
+    model = model_of(target)
+    if model.surface(cell.batch_size, cell.completions) is None:
+        return None
+    prompt, output = np.array([float(cell.prompt_tokens)]), np.array([float(cell.output_tokens)])
+    try:
+        answer = model.predict(prompt, output, cell.batch_size, cell.completions)
+    except NoAnswer:
+        return None
+    return None if answer.extrapolated.any() else (answer.runtime_s.item(), answer.margin_s.item())
 
 
 def _rows_by_cell(trials: pa.Table) -> Iterator[tuple[Cell, list[int]]]:
@@ -81,14 +83,3 @@ def _rows_by_cell(trials: pa.Table) -> Iterator[tuple[Cell, list[int]]]:
     groups = numbered.group_by(_CELL_COLUMNS, use_threads=False).aggregate([("row", "list")])
     for group in groups.to_pylist():
         yield Cell(*(group[name] for name in _CELL_COLUMNS)), group["row_list"]
-
-
-def read_targets(run_dir: Path) -> list[Measured]:
-    models = {model.target: model for model in load_models(run_dir)}
-    trials = read_trials(run_dir, _COLUMNS).combine_chunks()
-    attempts = trials.filter(IS_SERVED_ALONE & (pc.field("status") != Status.INTERRUPTED.value))
-    by_target = {name: rows for (name,), rows in split_by(attempts, "target")}
-    return [
-        Measured(run_dir, name, record, models.get(name), by_target.get(name, attempts.slice(0, 0)))
-        for name, record in read_manifest(run_dir).targets.items()
-    ]

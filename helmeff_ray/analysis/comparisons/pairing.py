@@ -4,8 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from helmeff_ray.analysis.comparisons.measured import Measured
+from helmeff_ray.analysis.comparisons.measured import (
+    is_fitted,
+)
 from helmeff_ray.analysis.models.cost_model import CostModel
+from helmeff_ray.analysis.models.model_file import model_of
+from helmeff_ray.store.run import RunTarget
 
 # Whether a target is the model that HELM knows by this name.
 IsHelmModel = Callable[[CostModel, str], bool]
@@ -14,13 +18,13 @@ IsHelmModel = Callable[[CostModel, str], bool]
 @dataclass(frozen=True)
 class Pair:
     # At most one from each baseline run.
-    bases: list[Measured]
-    new: Measured
+    bases: list[RunTarget]
+    new: RunTarget
 
 
-def pairs_of(baselines: Sequence[list[Measured]], new_run: list[Measured], is_helm_model: IsHelmModel) -> list[Pair]:
+def pairs_of(baselines: Sequence[list[RunTarget]], new_run: list[RunTarget], is_helm_model: IsHelmModel) -> list[Pair]:
     """Every base has a cost model. The new target may have none."""
-    found: dict[tuple[Measured, int], list[Measured]] = defaultdict(list)
+    found: dict[tuple[RunTarget, int], list[RunTarget]] = defaultdict(list)
     for baseline in baselines:
         for new, olds in _matches(baseline, new_run, is_helm_model):
             # Several of HELM's entries may name one target. They are not repeats of each other.
@@ -30,11 +34,11 @@ def pairs_of(baselines: Sequence[list[Measured]], new_run: list[Measured], is_he
 
 
 def _matches(
-    baseline: list[Measured], new_run: list[Measured], is_helm_model: IsHelmModel
-) -> Iterator[tuple[Measured, list[Measured]]]:
+    baseline: list[RunTarget], new_run: list[RunTarget], is_helm_model: IsHelmModel
+) -> Iterator[tuple[RunTarget, list[RunTarget]]]:
     """By name, or else by HELM's name. Two lone targets are a pair whatever they are called."""
-    before = [old for old in baseline if old.is_fitted]
-    after = [new for new in new_run if new.is_fitted] or new_run
+    before = [old for old in baseline if is_fitted(old)]
+    after = [new for new in new_run if is_fitted(new)] or new_run
     names_in_both = {old.name for old in baseline} & {new.name for new in new_run}
     if len(before) == len(after) == 1:
         (old,), (new,) = before, after
@@ -42,12 +46,12 @@ def _matches(
             yield new, [old]
             return
     for new in new_run:
-        if not new.is_fitted:
+        if not is_fitted(new):
             yield new, [old for old in before if old.name == new.name]
             continue
-        same_kind = [old for old in before if old.model.kind == new.model.kind]
+        same_kind = [old for old in before if model_of(old).kind == model_of(new).kind]
         by_name = [old for old in same_kind if old.name == new.name]
-        by_helm = [old for old in same_kind if _is_helms_entry(old.model, new.model, is_helm_model)]
+        by_helm = [old for old in same_kind if _is_helms_entry(model_of(old), model_of(new), is_helm_model)]
         yield new, by_name or by_helm
 
 

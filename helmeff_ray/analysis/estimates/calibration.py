@@ -75,7 +75,7 @@ class Cells(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Measured:
+class TimedModel:
     name: str
     model: Deployment
     cells: Cells
@@ -84,7 +84,7 @@ class Measured:
     cuda_graphs: bool = False
 
 
-def measured_targets(models: Sequence[CostModel], trials: pa.Table) -> list[Measured]:
+def timed_models(models: Sequence[CostModel], trials: pa.Table) -> list[TimedModel]:
     by_name, found = {model.target: model for model in models}, []
     for (name,), rows in split_by(good_trials(trials), "target"):
         model = by_name.get(name)
@@ -93,7 +93,7 @@ def measured_targets(models: Sequence[CostModel], trials: pa.Table) -> list[Meas
         cells = _median_cells(rows.slice(0, _MOST_TRIALS), model.scale)
         if len(cells.runtime_s) >= _LEAST_CELLS:
             deployment = Deployment(model.architecture, model.tp or 1, model.dtype or "auto", model.anatomy)
-            found.append(Measured(name, deployment, cells, host_warning(model), model.cuda_graphs))
+            found.append(TimedModel(name, deployment, cells, host_warning(model), model.cuda_graphs))
     return found
 
 
@@ -106,7 +106,7 @@ def _median_cells(rows: pa.Table, scale: float) -> Cells:
     return Cells(*np.array(sorted(cells), float).T)
 
 
-def _device_from_data(targets: Sequence[Measured]) -> Gpu:
+def _device_from_data(targets: Sequence[TimedModel]) -> Gpu:
     bandwidth = flops = 0.0
     for target in targets:
         cells, sizes = target.cells, target.model.sizes
@@ -118,11 +118,11 @@ def _device_from_data(targets: Sequence[Measured]) -> Gpu:
     return Gpu("", 0, _PEAK_OVER_BEST_BANDWIDTH * bandwidth / 1e9, teraflops, teraflops)
 
 
-def _is_replayed(targets: Sequence[Measured]) -> bool:
+def _is_replayed(targets: Sequence[TimedModel]) -> bool:
     return all(target.cuda_graphs for target in targets)
 
 
-def _prior(targets: Sequence[Measured], device: str | None) -> tuple[Floats, Floats]:
+def _prior(targets: Sequence[TimedModel], device: str | None) -> tuple[Floats, Floats]:
     """The logarithms of a typical stack's constants, and their standard deviations."""
     gpu = datasheet(device or "")
     typical = typical_stack(gpu or _device_from_data(targets), targets[0].model.dtype, graphs=True)
@@ -134,7 +134,7 @@ def _prior(targets: Sequence[Measured], device: str | None) -> tuple[Floats, Flo
     return np.log(typical), np.where(from_datasheet, _PRIOR_SPREAD_WITH_DATASHEET, _PRIOR_SPREAD)
 
 
-def _fit(targets: Sequence[Measured], device: str | None) -> optimize.OptimizeResult:
+def _fit(targets: Sequence[TimedModel], device: str | None) -> optimize.OptimizeResult:
     centre, spread = _prior(targets, device)
     kept = [_some_cells(target.cells) for target in targets]
     counts = np.array([len(cells.runtime_s) for cells in kept])
@@ -176,7 +176,7 @@ def _traits(model: Deployment) -> dict[str, float]:
 
 
 class Calibration:
-    def __init__(self, targets: Sequence[Measured], device: str | None) -> None:
+    def __init__(self, targets: Sequence[TimedModel], device: str | None) -> None:
         self.targets, self._device = targets, device
         self._shapes = list(dict.fromkeys(target.model.shape for target in targets))
         if len(self._shapes) < LEAST_ARCHITECTURES:

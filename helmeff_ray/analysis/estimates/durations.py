@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from helmeff_ray.analysis.estimates.physical import Deployment, runtime_s, typical_stack
-from helmeff_ray.analysis.estimates.stacks import CalibratedStack, Stored, calibrate, loop_name, stored_targets
+from helmeff_ray.analysis.estimates.stacks import CalibratedStack, calibrate, fitted_targets, loop_name
 from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.analysis.models.cost_model import NoAnswer
+from helmeff_ray.analysis.models.model_file import model_of
 from helmeff_ray.errors import InputError
-from helmeff_ray.store.manifest import read_manifest
+from helmeff_ray.store.run import Run, RunTarget
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.gpus import Gpu, is_of_type
 from helmeff_ray.sweep.memory import model_size
@@ -60,7 +61,7 @@ class DurationEstimator:
     """From an earlier run of the same set-up; else from a calibration on its stack; else from the GPU's datasheet."""
 
     def __init__(self, run_dirs: Sequence[Path]) -> None:
-        self.stored = stored_targets(run_dirs)
+        self.stored = fitted_targets(map(Run.open, run_dirs))
         self._calibrations: dict[str, CalibratedStack | None] = {}
         # By target, why the runs could not time it.
         self.notes: dict[str, str] = {}
@@ -69,9 +70,8 @@ class DurationEstimator:
         if not target.runs_engine:
             return 0.0
         for earlier in self._on_its_gpu(target):
-            if _is_same(earlier, target) and earlier.set_up.asked.get("weights") == target.weights:
-                loads = read_manifest(earlier.run_dir).targets[earlier.model.target].loads
-                if measured := [load.load_s for load in loads if load.load_s]:
+            if _is_same(earlier, target) and earlier.weights == target.weights:
+                if measured := [load.load_s for load in earlier.record.loads if load.load_s]:
                     return statistics.median(measured)
         seconds: float = _START_S
         if target.served or target.engine_spec.starts_own_ranks:
@@ -111,9 +111,9 @@ class DurationEstimator:
         )
         return Duration(float(runtime_s(stack, sizes, prompt, output, sequences).sum()), basis)
 
-    def _on_its_gpu(self, target: Target) -> list[Stored]:
+    def _on_its_gpu(self, target: Target) -> list[RunTarget]:
         """Those of other GPUs serve only where there are no others."""
-        own = [one for one in self.stored if is_of_type(one.model.device or "", target.accelerator or "")]
+        own = [one for one in self.stored if is_of_type(model_of(one).device or "", target.accelerator or "")]
         return own or self.stored
 
     def _calibrated(self, target: Target) -> CalibratedStack | None:
@@ -121,7 +121,7 @@ class DurationEstimator:
             return None
         on_its_gpu = self._on_its_gpu(target)
         alike = [one for one in on_its_gpu if one.set_up.planned_here(target).stack() == one.set_up.stack()]
-        key = json.dumps([[str(one.run_dir), one.model.target] for one in alike])
+        key = json.dumps([[str(one.run.folder), one.name] for one in alike])
         if key not in self._calibrations:
             try:
                 self._calibrations[key] = calibrate(alike)
@@ -138,17 +138,17 @@ def _of_cells(target: Target, name: str) -> Floats:
     return np.array([getattr(cell, name) for cell in target.cells], float)
 
 
-def _is_same(earlier: Stored, target: Target) -> bool:
-    model, set_up = earlier.model, earlier.set_up
+def _is_same(earlier: RunTarget, target: Target) -> bool:
+    model, set_up = model_of(earlier), earlier.set_up
     # Without an architecture, only the name says that it is the same model.
     is_known_model = model.architecture is not None or model.target == target.name
     return is_known_model and set_up.takes_as_long_as(set_up.planned_here(target))
 
 
-def _from_earlier(earlier: Stored, target: Target) -> float | None:
+def _from_earlier(earlier: RunTarget, target: Target) -> float | None:
     if not _is_same(earlier, target):
         return None
-    model = earlier.model
+    model = model_of(earlier)
     seconds = 0.0
     for cell in target.cells:
         prompt, output = np.array([cell.prompt_tokens]), np.array([cell.output_tokens])

@@ -9,8 +9,10 @@ import numpy as np
 
 from helmeff_ray.analysis.estimates.limits import decode_bandwidth, fewest, prefill_flops
 from helmeff_ray.analysis.estimates.physical import Deployment
-from helmeff_ray.analysis.estimates.stacks import Stored, calibrate
+from helmeff_ray.analysis.estimates.stacks import calibrate
 from helmeff_ray.analysis.models.cost_model import CostModel, NoAnswer
+from helmeff_ray.analysis.models.model_file import model_of
+from helmeff_ray.store.run import RunTarget
 from helmeff_ray.sweep.gpus import GPUS
 from helmeff_ray.sweep.layout import GIB
 
@@ -44,7 +46,7 @@ def lower_bounds(model: CostModel, deployment: Deployment) -> Iterator[dict[str,
 
 
 def against_idealized(
-    model: CostModel, deployment: Deployment, stored: Sequence[Stored], may_estimate: bool
+    model: CostModel, deployment: Deployment, stored: Sequence[RunTarget], may_estimate: bool
 ) -> dict[str, Any]:
     """On a request of middling length: against the same architecture if it was measured, or else an estimate."""
     prompt_tokens = round(float(np.mean(model.prompt_lengths()[_ALONE])))
@@ -56,7 +58,7 @@ def against_idealized(
             "idealized_basis": f"{basis}, {prompt_tokens} + {_OUTPUT_TOKENS} tokens",
         }
 
-    for other in (one.model for one in stored):
+    for other in map(model_of, stored):
         if other.kind == "idealized" and other.architecture == deployment.shape:
             try:
                 return columns(other.predict(prompt, output).runtime_s.item(), other.target)

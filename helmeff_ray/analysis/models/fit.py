@@ -1,6 +1,7 @@
 """A run's trials become one cost model per target."""
 
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +27,7 @@ from helmeff_ray.analysis.models.provider import (
 )
 from helmeff_ray.analysis.models.stability import instability_warnings
 from helmeff_ray.store.manifest import Manifest, TargetRecord
+from helmeff_ray.store.run import Run, RunTarget
 from helmeff_ray.store.schema import IS_SERVED_ALONE, SUCCEEDED
 from helmeff_ray.sweep.measurement import Status
 
@@ -42,36 +44,41 @@ _ROW = "row_number"
 _COARSE_TOKEN_S = 0.01
 
 
-def columns_to_fit(manifest: Manifest, method: str) -> list[str]:
-    denoised = any(record.settings.get("kind") == "denoised" for record in manifest.targets.values())
+def columns_to_fit(run: Run, method: str) -> list[str]:
+    denoised = any(target.kind == "denoised" for target in run.targets.values())
     return [*FIT_COLUMNS, _CHUNK_TIMES] if denoised and method != "helm" else FIT_COLUMNS
 
 
-def fit_targets(manifest: Manifest, trials: pa.Table, method: str = "default") -> list[CostModel]:
+def fit_targets(run: Run, trials: pa.Table, method: str = "default") -> list[CostModel]:
     chunk_times = None
     if _CHUNK_TIMES in trials.column_names:
         chunk_times = trials[_CHUNK_TIMES]
         trials = trials.drop_columns(_CHUNK_TIMES).append_column(_ROW, pa.array(np.arange(len(trials))))
+    targets = run.targets
     models = {
-        name: _fit_target(name, manifest.targets[name], rows, chunk_times, method)
+        name: _fit_target(targets[name], rows, chunk_times, method)
         for (name,), rows in split_by(trials.combine_chunks(), "target")
-        if name in manifest.targets
+        if name in targets
     }
-    for name, record in manifest.targets.items():
-        if record.helm_model:
-            models[name] = unfitted_model(name, record)
-            models[name].helm = HelmModel(**record.helm_model)
-    return [models[name] for name in manifest.targets if name in models]
+    for name, target in targets.items():
+        if target.record.helm_model:
+            models[name] = without_fit(target)
+            models[name].helm = HelmModel(**target.record.helm_model)
+    return [models[name] for name in targets if name in models]
+
+
+def without_fit(target: RunTarget) -> CostModel:
+    """A cost model that says what the target is, and has no surfaces yet."""
+    of_target = "model", "variant", "backend", "kind", "tp", "pp", "scale", "architecture"
+    of_hardware = "device", "dtype", "gpus", "gpu_memory_gib"
+    of_record = "caveat", "helm_name", "price", "training", "anatomy", "cuda_graphs", "quantized"
+    known = {key: getattr(target, key) for key in (*of_target, *of_hardware)}
+    known |= {key: getattr(target.record, key) for key in of_record}
+    return CostModel(target=target.name, id=target.model_id, **known)
 
 
 def unfitted_model(name: str, record: TargetRecord) -> CostModel:
-    settings, environment = record.settings, record.environment or {}
-    asked = ("model", "variant", "backend", "kind", "id", "tp", "pp", "scale", "architecture")
-    known = {key: settings.get(key) for key in asked}
-    known |= {key: environment.get(key) for key in ("device", "dtype", "gpus", "gpu_memory_gib")}
-    known |= {key: getattr(record, key) for key in ("caveat", "helm_name", "price", "training", "anatomy")}
-    known |= {"cuda_graphs": record.cuda_graphs, "quantized": record.quantized}
-    return CostModel(target=name, **{key: value for key, value in known.items() if value is not None})
+    return without_fit(Run(Path(), Manifest(targets={name: record})).targets[name])
 
 
 def _fit_surfaces(model: CostModel, good: pa.Table, chunk_times: pa.ChunkedArray | None) -> None:
@@ -126,12 +133,10 @@ def _fit_as_helm(model: CostModel, good: pa.Table) -> None:
         model.warnings.append("HELM's method rounds to whole milliseconds, which is over 5% of this time per token")
 
 
-def _fit_target(
-    name: str, record: TargetRecord, trials: pa.Table, chunk_times: pa.ChunkedArray | None, method: str
-) -> CostModel:
+def _fit_target(target: RunTarget, trials: pa.Table, chunk_times: pa.ChunkedArray | None, method: str) -> CostModel:
     alone = trials.filter(IS_SERVED_ALONE & (pc.field("status") != Status.INTERRUPTED.value))
     failures = alone.filter(~SUCCEEDED)["status"].to_pylist()
-    model, good = unfitted_model(name, record), good_trials(trials)
+    record, model, good = target.record, without_fit(target), good_trials(trials)
     model.failure_rate, model.watts = len(failures) / max(len(alone), 1), _watts(record, trials)
     replies = trials.select(["status", "warmup", "answered_by"]).filter(SUCCEEDED & ~pc.field("warmup"))
     answerers = answerers_of(replies)

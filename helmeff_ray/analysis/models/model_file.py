@@ -10,15 +10,15 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.models.fit import columns_to_fit, fit_targets, unfitted_model
+from helmeff_ray.analysis.models.fit import columns_to_fit, fit_targets, without_fit
 from helmeff_ray.analysis.models.host import host_warning
 from helmeff_ray.errors import InputError, describe
-from helmeff_ray.store.completeness import loss_warning, trials_left
+from helmeff_ray.store import migration
 from helmeff_ray.store.files import read_json, write_atomically
-from helmeff_ray.store.manifest import FORMAT_VERSION, TargetRecord, read_manifest
-from helmeff_ray.store.parts import Listing, list_parts
+from helmeff_ray.store.manifest import FORMAT_VERSION
+from helmeff_ray.store.parts import Listing
 from helmeff_ray.store.run import Run, RunTarget, cached_in_run
-from helmeff_ray.store.trials import damage, read_trials
+from helmeff_ray.store.trials import damage
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,6 @@ class ModelFile(BaseModel):
     last_part_crc32: int | None = None
     method: str
     models: list[CostModel]
-    # None in the fit of an earlier release.
     models_crc32: int | None = None
 
 
@@ -47,13 +46,14 @@ def _warn_of_damage(listing: Listing) -> None:
         log.warning("%s.", finding)
 
 
-def fit_run(run_dir: Path, method: str = "default") -> list[CostModel]:
-    manifest, listing = read_manifest(run_dir), list_parts(run_dir)
-    trials = read_trials(run_dir, columns_to_fit(manifest, method))
-    models, left = fit_targets(manifest, trials, method), trials_left(manifest, trials)
+def fit_run(run: Run | Path, method: str = "default") -> list[CostModel]:
+    run = run if isinstance(run, Run) else Run.open(run)
+    run_dir, listing = run.folder, run.parts()
+    trials = run.trials(columns_to_fit(run, method))
+    models = fit_targets(run, trials, method)
     _warn_of_damage(listing)
-    for name, count in left.items():
-        log.warning("%s: %s.", name, loss_warning(manifest, name, count))
+    for name, count in run.trials_left(trials).items():
+        log.warning("%s: %s.", name, run.targets[name].loss_warning(count))
     fitted = ModelFile(
         trial_files=len(listing.parts), last_part_crc32=_last_part_crc32(listing), models=models, method=method
     )
@@ -82,8 +82,8 @@ def _read_fit(run_dir: Path) -> ModelFile:
     return fitted
 
 
-def _warn_of_changed_trials(run_dir: Path, fitted: ModelFile) -> None:
-    listing = list_parts(run_dir)
+def _warn_of_changed_trials(run: Run, fitted: ModelFile) -> None:
+    run_dir, listing = run.folder, run.parts()
     _warn_of_damage(listing)
     if listing.lost:
         return
@@ -95,27 +95,26 @@ def _warn_of_changed_trials(run_dir: Path, fitted: ModelFile) -> None:
 
 
 def load_models(run_dir: Path) -> list[CostModel]:
-    """From the last fit, fitting first if there is none."""
-    manifest = read_manifest(run_dir)
-    records = manifest.targets
-    if not (run_dir / "model.json").exists():
-        return fit_run(run_dir)
-    fitted = _read_fit(run_dir)
-    _warn_of_changed_trials(run_dir, fitted)
-    for model in fitted.models:
-        if "cuda_graphs" not in model.model_fields_set and model.target in records:
-            # A fit from before these were part of a cost model.
-            model.cuda_graphs, model.quantized = records[model.target].cuda_graphs, records[model.target].quantized
+    return list(fitted_models(Run.open(run_dir)).values())
+
+
+def _last_fit(run: Run) -> list[CostModel]:
+    fitted, records = _read_fit(run.folder), run.manifest.targets
+    _warn_of_changed_trials(run, fitted)
+    recorded = [(model, records[model.target]) for model in fitted.models if model.target in records]
+    if any(migration.is_corrected_since_fit(record, model.caveat) for model, record in recorded):
+        return fit_targets(run, run.trials(columns_to_fit(run, fitted.method)), fitted.method)
+    for model, record in recorded:
+        if migration.complete_fit(model, record):
             model.warnings += filter(None, [host_warning(model)])
-    if any(_predates_migration(model, records.get(model.target)) for model in fitted.models):
-        return fit_targets(manifest, read_trials(run_dir, columns_to_fit(manifest, fitted.method)), fitted.method)
     return fitted.models
 
 
 @cached_in_run
 def fitted_models(run: Run) -> dict[str, CostModel]:
     """The cost models of the targets that have trials, by name. They come from the last fit, or from a new one."""
-    return {model.target: model for model in load_models(run.folder)}
+    models = _last_fit(run) if (run.folder / "model.json").exists() else fit_run(run)
+    return {model.target: model for model in models}
 
 
 def model_of(target: RunTarget) -> CostModel:
@@ -126,9 +125,4 @@ def model_of(target: RunTarget) -> CostModel:
 @cached_in_run
 def described(target: RunTarget) -> CostModel:
     """A model without surfaces, which says what the target is. It reads no trials."""
-    return unfitted_model(target.name, target.record)
-
-
-def _predates_migration(model: CostModel, record: TargetRecord | None) -> bool:
-    """Whether its record has been corrected on reading since it was fitted. A correction always adds a caveat."""
-    return record is not None and "source" in record.settings and model.caveat != record.caveat
+    return without_fit(target)
