@@ -13,8 +13,9 @@ import numpy as np
 
 import helmeff_ray
 from helmeff_ray.analysis.estimates.calibration import Calibration
-from helmeff_ray.analysis.estimates.stacks import calibrate, stored_targets
+from helmeff_ray.analysis.estimates.stacks import calibrate, fitted_targets
 from helmeff_ray.backends.machine import this_machine
+from helmeff_ray.store.run import Run
 from tests.support import reference
 
 # Layers, hidden size, key-value heads per 4 heads, MLP units per hidden unit, and vocabulary.
@@ -44,7 +45,7 @@ def left_out_intervals(calibration, device):
 
 
 def show(title, run_dirs):
-    stack = calibrate(stored_targets(run_dirs))
+    stack = calibrate(fitted_targets(map(Run.open, run_dirs)))
     errors = {name: np.abs(np.expm1(values)) for name, values in stack.calibration.left_out.items()}
     every = np.concatenate(list(errors.values()))
     inside, margins = left_out_intervals(stack.calibration, stack.example.device)

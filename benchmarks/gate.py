@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from helmeff_ray.analysis.comparisons.gate import compare_runs
-from helmeff_ray.analysis.comparisons.measured import read_targets
+from helmeff_ray.analysis.comparisons.measured import targets_to_compare
 from helmeff_ray.interop.helm.names import is_same_model
+from helmeff_ray.store.run import Run
 from tests.support import known
 
 # Standard deviations: of a whole run's speed, and of one trial.
@@ -75,11 +76,11 @@ def flagged_cases(folder, seed, style):
         cells = cells_of(batches)
         if batches not in baselines:
             runs = [simulate(folder / f"base{index}-{run}", chance, cells, style=style) for run in range(BASELINES)]
-            baselines[batches] = [read_targets(run) for run in runs]
+            baselines[batches] = [targets_to_compare(Run.open(run)) for run in runs]
         new = simulate(folder / f"new{index}", chance, cells, np.where(choose(cells, chance), factor, 1), style)
         # As `compare` does, without reading the baselines again for each case.
         for limit in (LIMIT, 0) if factor == 1 else (LIMIT,):
-            comparison = compare_runs(baselines[batches], read_targets(new), limit, is_same_model)
+            comparison = compare_runs(baselines[batches], targets_to_compare(Run.open(new)), limit, is_same_model)
             yield (case, limit), any(finding.regression for finding in comparison.findings)
 
 

@@ -4,13 +4,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from helmeff_ray.config.prices import Price, TokenPrice, Training
-from helmeff_ray.errors import InputError
-from helmeff_ray.store.files import read_json, write_atomically
-from helmeff_ray.store.migration import migrated, scale_caveat
-from helmeff_ray.store.transaction import recover
+from helmeff_ray.store.files import write_atomically
+from helmeff_ray.store.schema import scale_caveat
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.sweep.traffic import Arrivals, Purpose
@@ -167,6 +165,8 @@ class Start(Record):
 
     at: str = Field(default_factory=now)
     command: str
+    # The arguments of `command`, one by one.
+    overrides: list[str] = []
     host: str
     slurm_job: str | None = None
     versions: dict[str, str] = {}
@@ -188,8 +188,6 @@ class Manifest(Record):
     hardware: list[dict[str, Any]] = []
     starts: list[Start] = []
     targets: dict[str, TargetRecord] = {}
-    # False in a run that began when every loop was eager. Targets that it has not reached yet run so too.
-    graphs_by_default: bool = False
     merged: list[Origin] = []
     # What the configs of those runs said of prices.
     prices: dict[str, Price] = {}
@@ -206,19 +204,6 @@ class Manifest(Record):
 
 
 def read_manifest(run_dir: Path) -> Manifest:
-    recover(run_dir)
-    path = run_dir / "manifest.json"
-    if not path.is_file():
-        problem = "is not a run folder: it has no manifest.json" if run_dir.exists() else "does not exist"
-        raise InputError(f"{run_dir} {problem}.")
-    fields = read_json(path)
-    version = fields.get("format_version") if isinstance(fields, dict) else None
-    if type(version) is not int:
-        raise InputError(f"{path} is not the manifest of a run.")
-    if version > FORMAT_VERSION:
-        raise InputError(f"{run_dir} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade.")
-    try:
-        return migrated(Manifest.model_validate(fields))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+    from helmeff_ray.store.run import Run
+
+    return Run.open(run_dir).manifest

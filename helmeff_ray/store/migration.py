@@ -1,9 +1,11 @@
 """The only code that knows of earlier releases. It corrects their folders as they are read, and changes no file."""
 
+import contextlib
 import re
+import shlex
 from collections.abc import Collection, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +16,10 @@ from helmeff_ray.config.load_test import LoadTest
 from helmeff_ray.config.prices import Price, TokenPrice
 from helmeff_ray.config.schema import Grid
 from helmeff_ray.config.secrets import concealed
+from helmeff_ray.registry import engines, stored_spec
 from helmeff_ray.resources import shipped
+from helmeff_ray.specs import EngineSpec
+from helmeff_ray.store.manifest import Manifest, TargetRecord
 from helmeff_ray.store.schema import scale_caveat, scaled
 from helmeff_ray.sweep.architecture import Architecture
 from helmeff_ray.sweep.cells import grid_cells
@@ -22,11 +27,9 @@ from helmeff_ray.sweep.cut_down import paper_model
 from helmeff_ray.sweep.stages import identity_of, stages_of, traffic_of_grid
 from helmeff_ray.textfile import read_text
 
-if TYPE_CHECKING:
-    from helmeff_ray.store.manifest import Manifest, TargetRecord
-
 # In a target's record: the factor for those of its stored rows whose caveat does not say that they were scaled.
 _SCALE_ON_READING = "scale_on_reading"
+_SHIPPED_CLASS = re.compile(r"helmeff_ray\.backends\.(vllm|transformers|megatron)\.(backend\.)?\w+Backend")
 _SHORT_REPLIES = re.compile(r"its replies have [\d,]+ tokens on average, for ([\d,]+) asked")
 # In the manifest: true unless the run began when every loop was eager.
 _GRAPHS_BY_DEFAULT = "graphs_by_default"
@@ -48,22 +51,27 @@ EARLIER_PRICE_LISTS = [
 ]
 
 
-def migrated(manifest: "Manifest") -> "Manifest":
+def migrated(manifest: Manifest) -> Manifest:
     for record in manifest.targets.values():
+        _follow_moved_backend(record)
         _complete_cut_down_model(record)
         _complete_vllm_settings(record)
         if record.price:
             record.price = _with_shipped_tiers(record.price, record.settings.get("id"))
+    for start in manifest.starts:
+        # Earlier releases kept only the shell line.
+        with contextlib.suppress(ValueError):
+            start.overrides = start.overrides or shlex.split(start.command)[1:]
     _recover_asked_lengths(manifest)
     return manifest
 
 
-def columns_to_migrate(manifest: "Manifest") -> list[str]:
+def columns_to_migrate(manifest: Manifest) -> list[str]:
     """The columns that `migrated_trials` needs."""
     return ["target", "caveat"] if _scales(manifest) else []
 
 
-def migrated_trials(trials: pa.Table, manifest: "Manifest") -> pa.Table:
+def migrated_trials(trials: pa.Table, manifest: Manifest) -> pa.Table:
     for name, scale in _scales(manifest).items():
         is_scaled = pc.match_substring(pc.fill_null(trials["caveat"], ""), scale_caveat(scale))
         is_due = pc.and_not(pc.equal(trials["target"], name), is_scaled)
@@ -74,17 +82,17 @@ def migrated_trials(trials: pa.Table, manifest: "Manifest") -> pa.Table:
     return trials
 
 
-def _scales(manifest: "Manifest") -> dict[str, float]:
+def _scales(manifest: Manifest) -> dict[str, float]:
     records = manifest.targets.items()
     return {name: scale for name, record in records if (scale := getattr(record, _SCALE_ON_READING, None))}
 
 
-def for_migrated_trials(record: "TargetRecord") -> "TargetRecord":
+def for_migrated_trials(record: TargetRecord) -> TargetRecord:
     """The record to store beside rows that were corrected when they were read, as those of an export were."""
     return record.model_copy(update={_SCALE_ON_READING: None}) if hasattr(record, _SCALE_ON_READING) else record
 
 
-def complete_fit(model: Any, record: "TargetRecord") -> bool:
+def complete_fit(model: Any, record: TargetRecord) -> bool:
     """Adds what a cost model in an older model.json lacks. Returns whether its warnings must be derived again."""
     if model.price:
         model.price = _with_shipped_tiers(model.price, model.id)
@@ -94,7 +102,7 @@ def complete_fit(model: Any, record: "TargetRecord") -> bool:
     return True
 
 
-def is_corrected_since_fit(record: "TargetRecord", fitted_caveat: str | None) -> bool:
+def is_corrected_since_fit(record: TargetRecord, fitted_caveat: str | None) -> bool:
     """Whether the target's times have been corrected since it was fitted. A correction always adds a caveat."""
     return "source" in record.settings and fitted_caveat != record.caveat
 
@@ -105,28 +113,35 @@ def price_list_behind(stored: Mapping[str, Price], todays: Mapping[str, Price]) 
     return max(lists, key=lambda prices: sum(stored.get(name) == price for name, price in prices.items()))
 
 
-def for_resume(manifest: "Manifest", secrets: dict[str, str]) -> "Manifest":
+def for_resume(manifest: Manifest, secrets: dict[str, str]) -> Manifest:
     """Earlier releases stored a secret's value where its reference now stands."""
-    return manifest.model_validate(concealed(manifest.model_dump(mode="json"), secrets)) if secrets else manifest
+    return Manifest.model_validate(concealed(manifest.model_dump(mode="json"), secrets)) if secrets else manifest
 
 
-def settings_of_new_targets(manifest: "Manifest") -> dict[str, Any]:
+def settings_of_new_targets(manifest: Manifest) -> dict[str, Any]:
     """In a run that began when every loop was eager, the targets that have no rows yet run eagerly too."""
     return {} if getattr(manifest, _GRAPHS_BY_DEFAULT, False) else {"cuda_graphs": False}
 
 
-def note_start(manifest: "Manifest", measured: Collection[str]) -> None:
+def note_start(manifest: Manifest, measured: Collection[str]) -> None:
     """A run that has measured nothing yet takes today's defaults from now on."""
     if not measured:
         setattr(manifest, _GRAPHS_BY_DEFAULT, True)
 
 
-def _complete_vllm_settings(record: "TargetRecord") -> None:
+def _complete_vllm_settings(record: TargetRecord) -> None:
     """The first release cut vLLM's limits to the grid, and did not record that. A replay copies its source's record."""
-    ran_vllm = "vllm" in ((record.environment or {}).get("versions") or {})
-    settings = record.engine_settings
-    if ran_vllm and record.settings.get("backend") in ("vllm", "replay") and settings and "sized_for" not in settings:
+    settings, spec = record.engine_settings, stored_spec(record.settings.get("backend") or "")
+    if not settings or "sized_for" in settings or "vllm" not in ((record.environment or {}).get("versions") or {}):
+        return
+    if "replays" in record.settings or (isinstance(spec, EngineSpec) and "sized_for" in spec.stack_settings):
         settings.update({"sized_for": "grid", "graphed_prefill_tokens": None} | settings)
+
+
+def _follow_moved_backend(record: TargetRecord) -> None:
+    """A shipped engine could be named by a class path that it no longer has."""
+    if named := _SHIPPED_CLASS.fullmatch(str(record.settings.get("backend"))):
+        record.settings["backend"] = engines()[named[1]].class_path
 
 
 @cache
@@ -141,7 +156,7 @@ def _with_shipped_tiers(price: TokenPrice, model_id: str | None) -> TokenPrice:
     return whole if price == whole.model_copy(update={"tiers": (), "cached_input_usd_per_million": None}) else price
 
 
-def _recover_asked_lengths(manifest: "Manifest") -> None:
+def _recover_asked_lengths(manifest: Manifest) -> None:
     """Earlier releases kept only a checksum of what a stage asked for, and a warning where replies were far shorter."""
     stages = [stage for record in manifest.targets.values() for stage in record.stages.values()]
     unknown = [stage for stage in stages if stage.was_played_here and stage.asked_output_tokens is None]
@@ -169,7 +184,7 @@ def _without_concurrency(grid: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in grid.items() if key != "concurrency"} | ({"extra": extra} if extra else {})
 
 
-def _complete_cut_down_model(record: "TargetRecord") -> None:
+def _complete_cut_down_model(record: TargetRecord) -> None:
     """Earlier releases stored the log of a cut-down model as it ran, unless --scale and --gpus were given."""
     settings = record.settings
     # Of all imported trials, only a log's come with both an architecture and a name for HELM.

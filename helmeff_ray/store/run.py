@@ -15,12 +15,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from helmeff_ray.config.prices import Price
 from helmeff_ray.errors import InputError
-from helmeff_ray.store.manifest import Manifest, StageRecord, TargetRecord, read_manifest
-from helmeff_ray.store.migration import columns_to_migrate, migrated_trials, price_list_behind
+from helmeff_ray.store.files import read_json
+from helmeff_ray.store.manifest import FORMAT_VERSION, Manifest, StageRecord, TargetRecord
+from helmeff_ray.store.migration import columns_to_migrate, migrated, migrated_trials, price_list_behind
 from helmeff_ray.store.parts import Listing, list_parts
 from helmeff_ray.store.schema import SUCCEEDED, TRIALS
 from helmeff_ray.store.set_up import SetUp
 from helmeff_ray.store.stages import read_stage
+from helmeff_ray.store.transaction import recover
 from helmeff_ray.store.trials import read_histories, stored_trials
 from helmeff_ray.sweep.architecture import Architecture, context_limit
 from helmeff_ray.sweep.history import History
@@ -33,7 +35,7 @@ def is_run_folder(path: Path) -> bool:
     return (path / "manifest.json").is_file()
 
 
-def damaged(folder: Path, error: ValidationError, *within: str) -> InputError:
+def _damaged(folder: Path, error: ValidationError, *within: str) -> InputError:
     first = error.errors()[0]
     place = ".".join(map(str, [*within, *first["loc"]]))
     return InputError(f"{folder / 'manifest.json'} is damaged at {place}: {first['msg']}.")
@@ -53,7 +55,22 @@ class Run:
     def open(cls, folder: str | os.PathLike[str]) -> Self:
         """Raises InputError unless it is a run folder that this release can read."""
         path = Path(folder).expanduser()
-        return cls(path, read_manifest(path))
+        recover(path)
+        if not is_run_folder(path):
+            problem = "is not a run folder: it has no manifest.json" if path.exists() else "does not exist"
+            raise InputError(f"{path} {problem}.")
+        fields = read_json(path / "manifest.json")
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if type(version) is not int:
+            raise InputError(f"{path / 'manifest.json'} is not the manifest of a run.")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade."
+            )
+        try:
+            return cls(path, migrated(Manifest.model_validate(fields)))
+        except ValidationError as error:
+            raise _damaged(path, error) from error
 
     @property
     def targets(self) -> dict[str, "RunTarget"]:
@@ -90,17 +107,16 @@ class Run:
         try:
             stored = TypeAdapter(dict[str, Price]).validate_python(self.config("prices"))
         except ValidationError as error:
-            raise damaged(self.folder, error, "config", "prices") from error
+            raise _damaged(self.folder, error, "config", "prices") from error
         shipped_then = price_list_behind(stored, shipped)
-        command = self.manifest.starts[-1].command if self.manifest.starts else ""
+        overrides = self.manifest.starts[-1].overrides if self.manifest.starts else []
+        typed = {override.lstrip("+").partition("=")[0] for override in overrides}
         own = dict(self.manifest.prices)
         for name, price in stored.items():
             original = shipped_then.get(name, Price())
             # A value that was typed is the user's, even if it equals the shipped one.
             fields = {
-                key: value
-                for key, value in price
-                if value != getattr(original, key) or f"prices.{name}.{key}=" in command
+                key: value for key, value in price if value != getattr(original, key) or f"prices.{name}.{key}" in typed
             }
             if fields:
                 own[name] = Price(**fields)

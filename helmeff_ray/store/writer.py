@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.compaction import compact
 from helmeff_ray.store.lock import locked
-from helmeff_ray.store.manifest import Manifest, read_manifest
+from helmeff_ray.store.manifest import Manifest
 from helmeff_ray.store.outputs import require_outside_runs
 from helmeff_ray.store.parts import PartWriter, list_parts, stage_part, trials_folder
 from helmeff_ray.store.run import Run
@@ -45,7 +45,7 @@ class RunWriter:
             except OSError as error:
                 raise InputError(f"Cannot use {run_dir} as a run folder: {error.strerror}.") from error
             is_begun = list_parts(run_dir).parts or (run_dir / "manifest.json").exists()
-            self.manifest = read_manifest(run_dir) if is_begun else Manifest()
+            self.manifest = Run.open(run_dir).manifest if is_begun else Manifest()
             self._lock = held.pop_all()
 
     @property

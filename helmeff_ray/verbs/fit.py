@@ -10,12 +10,12 @@ from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 def fit(run_dir: PathLike, *, method: str = "default") -> pa.Table:
     """Fit a run's trials and write model.json. One row per target, batch size, completions and prompt length.
 
-    The table's metadata holds, as JSON, `under_load` (figures at each concurrency) and `variants` (their changes).
+    The table's metadata holds, as JSON, `variants`: how each variant differs from its model's first.
     """
     if method not in ("default", "helm"):
         raise InputError("--method takes default or helm.")
     models = fit_run(Run.open(run_dir), method)
-    if not any(model.prompt_lengths() or model.under_load for model in models):
+    if not any(model.prompt_lengths() for model in models):
         reason = f"{models[0].target}: {models[0].problem}" if models else "it has no trials"
         raise InputError(f"Nothing in {run_dir} can be fitted; {reason}.")
     warn_once((model.target, note) for model in models for note in [*model.warnings, model.caveat])

@@ -22,10 +22,10 @@ from helmeff_ray.store.stages import forget_lost_stages
 from helmeff_ray.store.trials import measured_targets
 from helmeff_ray.store.writer import RunWriter
 from helmeff_ray.sweep.progress import Observer
-from helmeff_ray.sweep.served import backends_of_this_python
+from helmeff_ray.sweep.target import backends_of_this_python
 from helmeff_ray.verbs.executors import executor_for
 from helmeff_ray.verbs.kinds import SweepKind, kind_of
-from helmeff_ray.verbs.prepare import command_line, run_dir_of, skipped_notes, targets_of
+from helmeff_ray.verbs.prepare import command_line, run_dir_of, skipped_notes, sweep_arguments, targets_of
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
 log = logging.getLogger(__name__)
@@ -65,6 +65,7 @@ def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: 
         manifest.starts.append(
             Start(
                 command=command_line(words, config_dir),
+                overrides=sweep_arguments(words, config_dir),
                 host=socket.gethostname(),
                 slurm_job=os.environ.get("SLURM_JOB_ID"),
                 versions=manifest.versions,

@@ -6,9 +6,10 @@ import pytest
 
 import helmeff_ray
 from benchmarks.estimates import h200_runs, left_out_intervals
-from helmeff_ray.analysis.estimates.calibration import Calibration, Cells, Measured
+from helmeff_ray.analysis.estimates.calibration import Calibration, Cells, TimedModel
 from helmeff_ray.analysis.estimates.physical import Deployment, runtime_s, typical_stack, unaligned_flops
-from helmeff_ray.analysis.estimates.stacks import calibrate, stored_targets
+from helmeff_ray.analysis.estimates.stacks import calibrate, fitted_targets
+from helmeff_ray.store.run import Run
 from helmeff_ray.sweep.architecture import read_architecture
 from helmeff_ray.sweep.gpus import datasheet
 from helmeff_ray.verbs.architectures import described
@@ -118,7 +119,7 @@ def measured_on(stack, name, cuda_graphs):
     model = Deployment(described(name).shape, 1, "bfloat16")
     prompt, output = (axis.ravel() for axis in np.meshgrid([16.0, 256, 1024, 1920], [1.0, 16]))
     request = prompt, output, np.ones(len(prompt))
-    return Measured(name, model, Cells(*request, runtime_s(stack, model.sizes, *request)), cuda_graphs=cuda_graphs)
+    return TimedModel(name, model, Cells(*request, runtime_s(stack, model.sizes, *request)), cuda_graphs=cuda_graphs)
 
 
 @pytest.mark.parametrize("graphs", [True, False])
@@ -131,12 +132,12 @@ def test_a_small_model_is_estimated_from_large_ones(graphs):
 
 @pytest.mark.cluster
 def test_left_out_architectures_of_the_a100_logs(a100):
-    assert calibrate(stored_targets([a100])).calibration.mean_error < 0.04
+    assert calibrate(fitted_targets(map(Run.open, [a100]))).calibration.mean_error < 0.04
 
 
 @pytest.mark.cluster
 def test_left_out_architectures_of_the_vllm_table(reference, tmp_path):
-    stack = calibrate(stored_targets([public.import_vllm_table(tmp_path / "table")]))
+    stack = calibrate(fitted_targets(map(Run.open, [public.import_vllm_table(tmp_path / "table")])))
     errors = np.abs(np.expm1(np.concatenate(list(stack.calibration.left_out.values()))))
     assert errors.mean() < 0.07 and np.median(errors) < 0.055
     inside, margins = left_out_intervals(stack.calibration, stack.example.device)
@@ -144,7 +145,7 @@ def test_left_out_architectures_of_the_vllm_table(reference, tmp_path):
 
 
 def test_left_out_architectures_of_the_h200_runs(reference, tmp_path):
-    stack = calibrate(stored_targets(h200_runs(tmp_path)))
+    stack = calibrate(fitted_targets(map(Run.open, h200_runs(tmp_path))))
     errors = [np.abs(np.expm1(cells)).mean() for cells in stack.calibration.left_out.values()]
     assert len(errors) == 5 and max(errors) < 0.15
     inside, margins = left_out_intervals(stack.calibration, stack.example.device)

@@ -11,6 +11,7 @@ from helmeff_ray.analysis.columns import lists_at
 from helmeff_ray.analysis.fits.answerers import same_model
 from helmeff_ray.analysis.models.fit import columns_to_fit
 from helmeff_ray.store.manifest import Manifest, TargetRecord
+from helmeff_ray.store.run import Run
 from tests.support.virtual_provider import VirtualProvider, as_imported, busy, curved, fitted, on_grid, sampled, score
 
 SPECULATIVE = {"acceptance": 0.7, "joined": True}
@@ -181,9 +182,9 @@ def test_lists_are_read_across_the_pieces_of_a_column():
 
 
 @pytest.mark.parametrize(("kind", "read"), [("denoised", True), ("idealized", False)])
-def test_only_a_denoised_fit_reads_chunk_times(kind, read):
+def test_only_a_denoised_fit_reads_chunk_times(kind, read, tmp_path):
     manifest = Manifest.model_construct(targets={"t": TargetRecord.model_construct(settings={"kind": kind})})
-    assert ("chunk_times_s" in columns_to_fit(manifest, "default")) is read
+    assert ("chunk_times_s" in columns_to_fit(Run(tmp_path, manifest), "default")) is read
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -3,8 +3,9 @@
 import pytest
 
 import helmeff_ray
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.set_up import SetUp
-from tests.release.folders import copy_of, edited_manifest
+from tests.release.folders import STORED, copy_of, edited_manifest
 
 VLLM = {"cuda_graphs": True, "kv_cache_dtype": "auto", "quantization": None}
 
@@ -49,9 +50,11 @@ def test_estimate_and_compare_see_an_effective_setting(cli, run, tmp_path):
     assert "qwen3_32b: settings.kv_cache_dtype was auto, and is now fp8" in cli("compare", run, other).out
 
 
-def test_a_new_setting_is_a_difference_unless_its_spec_says_what_it_was():
+def test_a_new_setting_is_a_difference_unless_the_migration_says_what_it_was():
+    stored = Run.open(STORED / "vllm").targets["tiny"]
+
     def loaded(**settings):
-        return SetUp({"backend": "vllm"}, {"settings": VLLM | settings})
+        return SetUp(stored.set_up.asked, stored.set_up.found | {"settings": stored.record.engine_settings | settings})
 
     assert loaded().differences(loaded(sized_for="grid")) == []
     assert loaded().differences(loaded(sized_for="deployment")) == [

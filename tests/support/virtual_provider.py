@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from helmeff_ray.analysis.models.fit import fit_targets
 from helmeff_ray.config.load import load_config
 from helmeff_ray.sampling.policies import policy_for
 from helmeff_ray.store.manifest import Manifest, TargetRecord
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.sweep.history import History
 from helmeff_ray.sweep.measurement import Measurement, Status
@@ -146,7 +148,7 @@ def fitted(trials, method="default", model_id="m"):
     record = TargetRecord.model_construct(
         settings={"model": "api", "backend": "api", "kind": "denoised", "id": model_id}
     )
-    (model,) = fit_targets(Manifest.model_construct(targets={"api": record}), trials, method)
+    (model,) = fit_targets(Run(Path(), Manifest.model_construct(targets={"api": record})), trials, method)
     return model
 
 

@@ -1,6 +1,7 @@
 """What a comparison reads of a target: its attempts and its fit, cell by cell."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -83,3 +84,13 @@ def _rows_by_cell(trials: pa.Table) -> Iterator[tuple[Cell, list[int]]]:
     groups = numbered.group_by(_CELL_COLUMNS, use_threads=False).aggregate([("row", "list")])
     for group in groups.to_pylist():
         yield Cell(*(group[name] for name in _CELL_COLUMNS)), group["row_list"]
+
+
+class Measured(RunTarget):
+    """Until the report has moved to the names above."""
+
+    is_fitted = property(is_fitted)
+
+
+def read_targets(run_dir: Path) -> list[Measured]:
+    return [Measured(one.run, one.name) for one in targets_to_compare(Run.open(run_dir))]

@@ -31,8 +31,8 @@ def loop_warning(old: RunTarget, new: RunTarget) -> str | None:
     if old.record.cuda_graphs == new.record.cuda_graphs:
         return None
     return (
-        f"the base is {_loop(old.record)} and the new run is {_loop(new.record)}; an eager loop's time includes the host's, "
-        "so this is a change of method and not only of speed"
+        f"the base is {_loop(old.record)} and the new run is {_loop(new.record)}; "
+        "an eager loop's time includes the host's, so this is a change of method and not only of speed"
     )
 
 

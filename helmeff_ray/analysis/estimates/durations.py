@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -61,18 +62,28 @@ class DurationEstimator:
     """From an earlier run of the same set-up; else from a calibration on its stack; else from the GPU's datasheet."""
 
     def __init__(self, run_dirs: Sequence[Path]) -> None:
-        self.stored = fitted_targets(map(Run.open, run_dirs))
+        self._earlier = fitted_targets(map(Run.open, run_dirs))
         self._calibrations: dict[str, CalibratedStack | None] = {}
         # By target, why the runs could not time it.
         self.notes: dict[str, str] = {}
+
+    @property
+    def measured_gpus(self) -> set[str]:
+        """The devices of the earlier runs that are known GPUs."""
+        return {one.device or "" for one in self._earlier if model_of(one).gpu}
+
+    @property
+    def stored(self) -> list[SimpleNamespace]:
+        """Until `plan` has moved to `measured_gpus`."""
+        return [SimpleNamespace(model=model_of(one)) for one in self._earlier]
 
     def loading_s(self, target: Target) -> float:
         if not target.runs_engine:
             return 0.0
         for earlier in self._on_its_gpu(target):
-            if _is_same(earlier, target) and earlier.weights == target.weights:
-                if measured := [load.load_s for load in earlier.record.loads if load.load_s]:
-                    return statistics.median(measured)
+            measured = [load.load_s for load in earlier.record.loads if load.load_s]
+            if measured and _is_same(earlier, target) and earlier.weights == target.weights:
+                return statistics.median(measured)
         seconds: float = _START_S
         if target.served or target.engine_spec.starts_own_ranks:
             compiles = target.replays_on_a_gpu is not False
@@ -113,11 +124,11 @@ class DurationEstimator:
 
     def _on_its_gpu(self, target: Target) -> list[RunTarget]:
         """Those of other GPUs serve only where there are no others."""
-        own = [one for one in self.stored if is_of_type(model_of(one).device or "", target.accelerator or "")]
-        return own or self.stored
+        own = [one for one in self._earlier if is_of_type(model_of(one).device or "", target.accelerator or "")]
+        return own or self._earlier
 
     def _calibrated(self, target: Target) -> CalibratedStack | None:
-        if not self.stored:
+        if not self._earlier:
             return None
         on_its_gpu = self._on_its_gpu(target)
         alike = [one for one in on_its_gpu if one.set_up.planned_here(target).stack() == one.set_up.stack()]

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from helmeff_ray.analysis.fits.helm_method import HelmModel
 from helmeff_ray.analysis.fits.samples import Floats
-from helmeff_ray.analysis.fits.service import UnderLoad, Variance
+from helmeff_ray.analysis.fits.service import Variance
 from helmeff_ray.analysis.fits.surface import Prediction, Surface, TokenTime
 from helmeff_ray.analysis.models.batches import NoAnswer as NoAnswer
 from helmeff_ray.analysis.models.batches import along
@@ -55,7 +55,6 @@ class CostModel(BaseModel):
     # In place of the surfaces, after `fit --method helm`.
     helm: HelmModel | None = None
     variance: Variance | None = None
-    under_load: list[UnderLoad] = []
     # Why there is no surface.
     problem: str | None = None
     warnings: list[str] = []

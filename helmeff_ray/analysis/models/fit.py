@@ -13,7 +13,7 @@ from helmeff_ray.analysis.fits.denoised import find_floor
 from helmeff_ray.analysis.fits.helm_method import HelmModel, fit_helm
 from helmeff_ray.analysis.fits.idealized import fit_idealized
 from helmeff_ray.analysis.fits.samples import TooLittleData
-from helmeff_ray.analysis.fits.service import under_load, variance_of
+from helmeff_ray.analysis.fits.service import variance_of
 from helmeff_ray.analysis.fits.streams import Stream, read_stream
 from helmeff_ray.analysis.fits.surface import Surface
 from helmeff_ray.analysis.models.cost_model import CostModel
@@ -23,7 +23,6 @@ from helmeff_ray.analysis.models.provider import (
     answerer_warnings,
     answerers_of,
     floor_warnings,
-    in_unmixed_bursts,
 )
 from helmeff_ray.analysis.models.stability import instability_warnings
 from helmeff_ray.store.manifest import Manifest, TargetRecord
@@ -33,7 +32,7 @@ from helmeff_ray.sweep.measurement import Status
 
 FIT_COLUMNS = [
     "target", "status", "warmup", "prompt_tokens", "output_tokens", "batch_size", "completions", "runtime_s",
-    "first_token_s", "first_chunk_tokens", "concurrency", "burst", "requested_prompt_tokens", "requested_output_tokens",
+    "first_token_s", "first_chunk_tokens", "concurrency", "requested_prompt_tokens", "requested_output_tokens",
     "energy_j", "throttling", "sm_clock_mhz", "device_s", "answered_by",
 ]  # fmt: skip
 # Many times the size of all the others, so it is read only for a fit that uses it, and never copied.
@@ -157,9 +156,6 @@ def _fit_target(target: RunTarget, trials: pa.Table, chunk_times: pa.ChunkedArra
     if failures:
         reasons = ", ".join(f"{count} {status}" for status, count in Counter(failures).most_common())
         model.warnings.append(f"{len(failures)} of {len(alone)} attempts failed ({reasons})")
-    if len(alone) < len(trials):
-        timed = trials.filter(~pc.field("warmup"))
-        model.under_load = under_load(timed, in_unmixed_bursts(timed, answerers))
     return model
 
 

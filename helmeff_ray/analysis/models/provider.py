@@ -10,7 +10,6 @@ from helmeff_ray import units
 from helmeff_ray.analysis.columns import floats
 from helmeff_ray.analysis.fits.answerers import Answerers, same_model
 from helmeff_ray.analysis.fits.denoised import Floor
-from helmeff_ray.store.schema import SUCCEEDED
 
 # Replies that stop short are named above this share, where they change which cells were measured. A judgement.
 _MANY_SHORT = 0.2
@@ -28,15 +27,6 @@ def answered_by_main(answerers: Answerers) -> pc.Expression:
 
 def of_main_answerer(trials: pa.Table) -> pa.Table:
     return trials.filter(answered_by_main(answerers_of(trials)))
-
-
-def in_unmixed_bursts(trials: pa.Table, answerers: Answerers) -> pc.Expression:
-    """Good replies, but for bursts that another took part of: the rest of those met less load than is said."""
-    if not answerers.others:
-        return SUCCEEDED
-    by_main = pc.coalesce(answered_by_main(answerers), pc.scalar(False))
-    mixed = pc.unique(trials.filter(SUCCEEDED & ~by_main)["burst"]).drop_null()
-    return SUCCEEDED & by_main & ~pc.field("burst").isin(mixed)
 
 
 def answerer_warnings(answerers: Answerers, replies: int, asked: str | None) -> Iterator[str]:

@@ -61,6 +61,5 @@ def _figures(surface: Surface, prompt: float) -> dict[str, Any]:
 
 
 def side_tables(models: Collection[CostModel]) -> dict[str, str]:
-    """As JSON for a table's metadata: figures at each concurrency, and each variant against its model's first."""
-    levels = [{"target": model.target} | level.model_dump() for model in models for level in model.under_load]
-    return {"under_load": json.dumps(levels), "variants": json.dumps(variant_changes(models))}
+    """As JSON for a table's metadata: each variant against its model's first."""
+    return {"variants": json.dumps(variant_changes(models))}
