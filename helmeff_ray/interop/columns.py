@@ -1,10 +1,10 @@
 """Find wanted columns among a table's headings."""
 
 import re
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from helmeff_ray.arguments import column_flag, flag
 from helmeff_ray.errors import InputError, suggest
 
 MOST_TOKENS = 10_000_000
@@ -96,20 +96,15 @@ def candidates(headings: Sequence[str], column: Column, chosen: Mapping[str, str
     return []
 
 
-def column_flag(name: str, heading: str) -> str:
-    """For a message, so that it can be pasted."""
-    return f"--column {name}={heading and shlex.quote(heading)}"
-
-
 def check_choices(chosen: Mapping[str, str], names: Sequence[str]) -> None:
     for name in chosen.keys() - set(names):
-        raise InputError(f"--column {name}: there is no such column. {suggest(name, names)}")
+        raise InputError(f"{flag('--column')} {name}: there is no such column. {suggest(name, names)}")
 
 
 def no_such_column(name: str, headings: Sequence[str], chosen: Mapping[str, str], where: str) -> InputError:
     return InputError(
         f"{where}: there is no column {chosen.get(name) or name} among "
-        f"{', '.join(headings):.300}. Name it: --column {name}=HEADING."
+        f"{', '.join(headings):.300}. Name it: {column_flag(name, 'HEADING')}."
     )
 
 
@@ -127,7 +122,9 @@ def locate(
             found = [index for index in found if index not in spoken_for or index in own]
         if len(found) > 1 and not (column.find and len({headings[index].strip() for index in found}) == len(found)):
             names = " and ".join(repr(headings[index]) for index in found)
-            raise InputError(f"{where}: {names} could each be {column.name}. Choose: --column {column.name}=HEADING.")
+            raise InputError(
+                f"{where}: {names} could each be {column.name}. Choose: {column_flag(column.name, 'HEADING')}."
+            )
         if found:
             positions[column] = found
         elif column.required or chosen.get(column.name):

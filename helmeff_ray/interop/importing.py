@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
 from helmeff_ray.interop.records import with_limits
@@ -50,11 +51,13 @@ def _named(targets: list[Imported], source: Path, name: str | None) -> list[Impo
     if name is None:
         return targets
     if len(targets) > 1:
-        raise InputError(f"--target names one target, and {source} has {len(targets)}.")
+        raise InputError(f"{flag('--target')} names one target, and {source} has {len(targets)}.")
     for target in targets:
         target.model = name if target.model == target.name else target.model
         if target.side_files:
-            raise InputError(f"--target would part {source} from the files beside it. Import it under its own names.")
+            raise InputError(
+                f"{flag('--target')} would part {source} from the files beside it. Import it under its own names."
+            )
         target.name, target.is_named = name, True
     return targets
 
@@ -136,12 +139,14 @@ def apply_flags(
     """And then each format's own rules, which depend on them."""
     scales, gpu_counts = by_target("scale", scale, found), by_target("gpus", gpus, found)
     if not all(math.isfinite(value) and value > 0 for value in [*scales.values(), *gpu_counts.values()]):
-        raise InputError("--scale and --gpus take numbers above 0.")
+        raise InputError(f"{flag('--scale')} and {flag('--gpus')} take numbers above 0.")
     for target, source, importer, _ in found:
         if target.stages and target.name in scales:
-            raise InputError(f"--scale is for trials. Queues do not scale, and {source} holds stages of load.")
+            raise InputError(
+                f"{flag('--scale')} is for trials. Queues do not scale, and {source} holds stages of load."
+            )
         if target.trials is None and target.name in scales:
-            raise InputError(f"--scale is for trials, and {source} holds cost models.")
+            raise InputError(f"{flag('--scale')} is for trials, and {source} holds cost models.")
         target.limits = with_limits(target.limits, limits)
         target.kind = kind or target.kind
         target.device = device or target.device

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, ImportedStage
 from helmeff_ray.interop.records import as_record, as_trials, with_limits
@@ -72,7 +73,9 @@ class Merge:
             theirs.pop("gpus", None)  # It was only assumed.
         for name in ours.keys() & theirs.keys():
             if ours[name] != theirs[name]:
-                raise InputError(f"{taken}, whose {name} is {ours[name]} and not {theirs[name]}. Give --target NAME.")
+                raise InputError(
+                    f"{taken}, whose {name} is {ours[name]} and not {theirs[name]}. Give {flag('--target')} NAME."
+                )
         earlier.environment = _stated(later.environment or {}) | _stated(earlier.environment or {})
         earlier.settings |= {key: value for key, value in later.settings.items() if earlier.settings.get(key) is None}
         earlier.limits, earlier.anatomy = with_limits(earlier.limits, later.limits), earlier.anatomy or later.anatomy
@@ -109,7 +112,7 @@ class Merge:
     def add_runs(self, run_dirs: Sequence[Path]) -> None:
         for run_dir in run_dirs:
             if is_being_written(run_dir):
-                raise InputError(f"{run_dir} is being written to. Wait for its sweep, or name another --out.")
+                raise InputError(f"{run_dir} is being written to. Wait for its sweep, or name another {flag('--out')}.")
             self._add(Run.open(run_dir))
 
     def _add(self, source: Run) -> None:

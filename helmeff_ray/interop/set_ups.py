@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.analysis.columns import split_by
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import Column
 from helmeff_ray.interop.imported import Imported
@@ -196,7 +197,7 @@ def name_by_set_up(targets: Sequence[Imported]) -> None:
 def join_set_ups(first: Imported, later: Imported, source: Path) -> None:
     """`first` gains what only `later` says of their server."""
     if key := _first_difference([first, later]):
-        raise InputError(f"{source} gives {first.name} another {key}. Import it apart, with --target NAME.")
+        raise InputError(f"{source} gives {first.name} another {key}. Import it apart, with {flag('--target')} NAME.")
     known = _set_up_of(later) | _set_up_of(first)
     for key in _FIELDS:
         setattr(first, key, known.get(key))

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.analysis.columns import split_by
+from helmeff_ray.arguments import column_flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.clock import START_HEADINGS, TIME_COLUMNS, read_times, tick_of, time_column
 from helmeff_ray.interop.columns import Column, plain
@@ -126,7 +127,7 @@ def _by_overlap(target: Imported, rows: pa.Table, clock: Clock) -> tuple[pa.Tabl
     if target.kind == "denoised":
         target.notes.append(f"{found}, which denoising takes for a provider's other traffic")
         return rows, none
-    escape = "pass --column arrival_s= if each had a server to itself"
+    escape = f"pass {column_flag('arrival_s')} if each had a server to itself"
     if shared.mean() > _MOST_STRAY_SHARE:
         target.notes.append(f"{found}, so they were made under load and are no trials; {escape}")
         return rows, ~none
@@ -163,7 +164,7 @@ def _add_stages(target: Imported, rows: pa.Table, clock: Clock | None, file_name
     if not is_timed:
         target.notes.append(
             "its requests were made under load, and are not fitted as if alone. Without exact arrival times "
-            "(--column arrival_s=HEADING) only each stage's summary is kept"
+            f"({column_flag('arrival_s', 'HEADING')}) only each stage's summary is kept"
         )
     keys = _stage_keys(rows, is_timed)
     for values, part in split_by(rows, *keys) if keys else [((), rows)]:

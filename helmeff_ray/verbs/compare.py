@@ -11,12 +11,14 @@ from helmeff_ray.analysis.comparisons.measured import (
 )
 from helmeff_ray.analysis.comparisons.variants import variant_pairs
 from helmeff_ray.analysis.models.model_file import model_of
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm.names import is_same_model
 from helmeff_ray.store.run import Run
-from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, folders, table_of, verb, warn_once
 
 
+@verb
 def compare(
     base: PathLike | Sequence[PathLike], new: PathLike | None = None, *, fail_above: float | None = None
 ) -> pa.Table:
@@ -27,7 +29,7 @@ def compare(
     compared with its first.
     """
     if fail_above is not None and not (math.isfinite(fail_above) and fail_above >= 0):
-        raise InputError("--fail-above takes a percentage of 0 or more.")
+        raise InputError(f"{flag('--fail-above')} takes a percentage of 0 or more.")
     if new is None:
         return _variants(folders(base), fail_above)
     base_dirs, new_dir = folders(base), Path(new).expanduser()

@@ -1,4 +1,3 @@
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,8 +10,9 @@ from helmeff_ray.analysis.estimates.physical import Deployment
 from helmeff_ray.analysis.estimates.stacks import calibrate, fitted_targets, stack_name
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.model_file import model_of
+from helmeff_ray.arguments import flag
 from helmeff_ray.config.schema import canonical_dtype
-from helmeff_ray.errors import InputError
+from helmeff_ray.errors import InputError, listing
 from helmeff_ray.store.manifest import without_scale_caveat
 from helmeff_ray.store.run import Run, RunTarget
 from helmeff_ray.sweep.layout import GIB, holds
@@ -23,13 +23,12 @@ from helmeff_ray.verbs.answers import Question, answer
 from helmeff_ray.verbs.architectures import described
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.question import WorkloadLike
-from helmeff_ray.verbs.tables import PathLike, folders, listing, warn_once
-
-log = logging.getLogger(__name__)
+from helmeff_ray.verbs.tables import PathLike, folders, verb, warn, warn_once
 
 _MOST_RANKS = 4096
 
 
+@verb
 def estimate(
     from_runs: PathLike | Sequence[PathLike],
     *,
@@ -55,14 +54,14 @@ def estimate(
     (shape, anatomy), run_dirs = described(arch), folders(from_runs)
     widths = list(dict.fromkeys(tp if isinstance(tp, Sequence) else [tp]))
     if not widths or not all(type(count) is int and 1 <= count <= _MOST_RANKS for count in (*widths, pp)):
-        raise InputError(f"--tp and --pp take a whole number from 1 to {_MOST_RANKS}.")
+        raise InputError(f"{flag('--tp')} and {flag('--pp')} take a whole number from 1 to {_MOST_RANKS}.")
     layouts = [Target("", "", "", tp=width, pp=pp, architecture=shape, anatomy=anatomy) for width in widths]
     if problem := next(filter(None, map(layout_problem, layouts)), None):
         raise InputError(f"{arch}: {problem}.")
     try:
         dtype = dtype and canonical_dtype(dtype)
     except ValueError as error:
-        raise InputError(f"--dtype: {error}") from error
+        raise InputError(f"{flag('--dtype')}: {error}") from error
 
     def chosen(one: RunTarget) -> bool:
         return backend in (None, model_of(one).backend) and cuda_graphs in (None, model_of(one).cuda_graphs)
@@ -91,11 +90,9 @@ def estimate(
         memory = _memory_columns(replace(layout, name=model.target, dtype=dtype), question, example)
         labels[model.target] = {"estimated": True, "left_out_error": calibration.mean_error, **memory, "tp": layout.tp}
         if novelties := calibration.novelties(deployment):
-            log.warning("%s: outside the range calibrated: %s.", model.target, ", ".join(novelties))
+            warn(f"{model.target}: outside the range calibrated: {', '.join(novelties)}.")
     if stack.differing_options:
-        log.warning(
-            "The calibration pools targets that differ in engine.%s.", ", engine.".join(stack.differing_options)
-        )
+        warn(f"The calibration pools targets that differ in engine.{', engine.'.join(stack.differing_options)}.")
     warn_once((target.name, target.host_warning) for target in calibration.targets)
     price_list = pricing(run_dirs[0], prices, gpu_usd_per_hour)
     measured = [model_of(one) for one in stored if one.name not in labels]
@@ -131,5 +128,5 @@ def _memory_columns(layout: Target, question: Question, example: CostModel) -> d
     fits = holds(memory_gib * GIB, needed) if memory_gib else None
     if fits is False:
         advice = f"each GPU would hold {needed / GIB:.0f} GiB of its {memory_gib:.0f}. Raise --tp"
-        log.warning("%s: it does not fit: %s.", layout.name, advice)
+        warn(f"{layout.name}: it does not fit: {advice}.")
     return {"memory_per_gpu_gib": needed / GIB, "fits_in_memory": fits}

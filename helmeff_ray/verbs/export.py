@@ -6,6 +6,7 @@ import pyarrow as pa
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.model_file import fitted_models
 from helmeff_ray.analysis.models.summary import summary_rows
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.exported import is_exported
 from helmeff_ray.interop.helm.export import as_helm_model, export_to_helm
@@ -25,18 +26,19 @@ from helmeff_ray.interop.spreadsheet import write_csv
 from helmeff_ray.store.outputs import require_outside_runs
 from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.answers import choose
-from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 
+@verb
 def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
     """Write a run for HELM (`to="helm"`) or for a spreadsheet (`to="csv"`). One row per file or folder written."""
     if to not in ("helm", "csv"):
-        raise InputError("--to takes helm or csv.")
+        raise InputError(f"{flag('--to')} takes helm or csv.")
     run, folder = Run.open(run_dir), Path(out).expanduser()
     models, trials = list(fitted_models(run).values()), run.trials()
     with_stages = [name for name, target in run.targets.items() if target.stages]
     if to == "helm" and with_stages and not models:
-        raise InputError(f"{run_dir} has only stages of load, which HELM has no file for. Give --to csv.")
+        raise InputError(f"{run_dir} has only stages of load, which HELM has no file for. Give {flag('--to')} csv.")
     if to == "helm" or not run.manifest.with_stages_or_scores:
         choose(models, None, run_dir)
     notes = [(model.target, model.caveat) for model in models]
@@ -71,7 +73,9 @@ def _write_tables(
 ) -> list[tuple[Path, int]]:
     side_folder = folder / SIDE_FOLDER
     if side_folder.exists() and not is_exported(folder / TRIALS_FILE):
-        raise InputError(f"{side_folder} is not from an export, and would be taken for this run's. Name another --out.")
+        raise InputError(
+            f"{side_folder} is not from an export, and would be taken for this run's. Name another {flag('--out')}."
+        )
     # What an earlier export left here would be imported with this one.
     if is_exported(folder / STAGES_FILE, STAGE_RECORD):
         for name in (STAGES_FILE, LOAD_FILE):

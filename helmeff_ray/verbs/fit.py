@@ -2,18 +2,20 @@ import pyarrow as pa
 
 from helmeff_ray.analysis.models.model_file import fit_run
 from helmeff_ray.analysis.models.summary import side_tables, summary_rows
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.run import Run
-from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 
+@verb
 def fit(run_dir: PathLike, *, method: str = "default") -> pa.Table:
     """Fit a run's trials and write model.json. One row per target, batch size, completions and prompt length.
 
     The table's metadata holds, as JSON, `variants`: how each variant differs from its model's first.
     """
     if method not in ("default", "helm"):
-        raise InputError("--method takes default or helm.")
+        raise InputError(f"{flag('--method')} takes default or helm.")
     models = fit_run(Run.open(run_dir), method)
     if not any(model.prompt_lengths() for model in models):
         reason = f"{models[0].target}: {models[0].problem}" if models else "it has no trials"

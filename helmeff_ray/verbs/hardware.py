@@ -5,13 +5,15 @@ from helmeff_ray.analysis.estimates.physical import Deployment
 from helmeff_ray.analysis.estimates.stacks import fitted_targets
 from helmeff_ray.analysis.models.cost_model import NoAnswer
 from helmeff_ray.analysis.models.model_file import fitted_models
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.answers import choose
 from helmeff_ray.verbs.architectures import described
-from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 
+@verb
 def hardware(
     run_dir: PathLike, *, target: str | None = None, arch: PathLike | None = None, idealized: PathLike | None = None
 ) -> pa.Table:
@@ -23,14 +25,17 @@ def hardware(
     models = choose(list(fitted_models(run).values()), target, run_dir)
     models = [model for model in models if model.kind == "denoised" or target] or models
     if arch and len(models) > 1:
-        raise InputError(f"--arch describes one model; choose it with --target: {', '.join(m.target for m in models)}.")
+        raise InputError(
+            f"{flag('--arch')} describes one model; choose it with {flag('--target')}: "
+            f"{', '.join(m.target for m in models)}."
+        )
     dedicated = fitted_targets([Run.open(idealized) if idealized else run])
     rows, refusals = [], {}
     for model in models:
         shape, anatomy = described(arch) if arch else (model.architecture, model.anatomy)
         try:
             if shape is None:
-                raise NoAnswer("it needs --arch")
+                raise NoAnswer(f"it needs {flag('--arch')}")
             deployment = Deployment(shape, 1, "float16", anatomy)
             bounds = list(lower_bounds(model, deployment))
         except NoAnswer as error:

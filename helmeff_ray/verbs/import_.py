@@ -9,6 +9,7 @@ import pyarrow as pa
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.fit import without_fit
 from helmeff_ray.analysis.models.model_file import fit_run
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import ImportOptions
 from helmeff_ray.interop.importing import Found, apply_flags, by_target, read_targets
@@ -19,9 +20,10 @@ from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.store.writer import RunWriter
 from helmeff_ray.verbs.architectures import described
 from helmeff_ray.verbs.run import versions
-from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, folders, table_of, verb, warn_once
 
 
+@verb
 def import_(
     paths: PathLike | Sequence[PathLike],
     *,
@@ -47,7 +49,7 @@ def import_(
     `prompt_tokens`, `output_tokens` and `batch_size` say what `vllm bench latency` timed, which its file does not.
     """
     if kind not in (None, "idealized", "denoised"):
-        raise InputError("--kind takes idealized or denoised.")
+        raise InputError(f"{flag('--kind')} takes idealized or denoised.")
     run_dirs, files = list[Path](), list[Path]()
     for path in folders(paths):
         (run_dirs if is_run_folder(path) else files).append(path)
@@ -63,11 +65,11 @@ def import_(
     limits = {"kv_cache_tokens": kv_cache_tokens, "max_sequences": max_sequences, "step_tokens": step_tokens}
     shape = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "batch_size": batch_size}
     for name, value in (limits | shape).items():
-        flag = name.replace("_", "-")
+        option = name.replace("_", "-")
         if value is not None and not (isinstance(value, Integral) and value > 0):
-            raise InputError(f"--{flag} takes a whole number above 0.")
-        flags[flag] = value
-    if not files and (given := [flag for flag, value in flags.items() if value is not None]):
+            raise InputError(f"{flag('--' + option)} takes a whole number above 0.")
+        flags[option] = value
+    if not files and (given := [option for option, value in flags.items() if value is not None]):
         raise InputError(f"--{given[0]} is for files. A run folder is merged as it is.")
     scales = tuple(scale.values()) if isinstance(scale, Mapping) else (scale or 1,)
     lengths = {name: size for name, size in shape.items() if size}
@@ -89,7 +91,7 @@ def import_(
 
     out_dir = Path(out).expanduser()
     if any(out_dir.resolve() == run_dir.resolve() for run_dir in run_dirs):
-        raise InputError(f"{out} is one of the runs to merge. Name another --out.")
+        raise InputError(f"{out} is one of the runs to merge. Name another {flag('--out')}.")
     with RunWriter(out_dir) as writer:
         names = _store(writer, found, run_dirs, _command(folders(paths), flags | {"out": out}))
         run = Run.open(out_dir)
@@ -138,9 +140,9 @@ def _row(target: RunTarget, fitted: CostModel | None) -> dict[str, object]:
 
 def _command(paths: list[Path], flags: Mapping[str, object]) -> str:
     words = ["helmeff", "import", *map(str, paths)]
-    for flag, given in flags.items():
+    for option, given in flags.items():
         by_name = given if isinstance(given, Mapping) else {"": given}
         for name, value in by_name.items():
             if value is not None:
-                words += [f"--{flag}", f"{name}={value}" if name else str(value)]
+                words += [f"--{option}", f"{name}={value}" if name else str(value)]
     return shlex.join(words)

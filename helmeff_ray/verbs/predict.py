@@ -9,9 +9,10 @@ from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.answers import Question, answer, choose
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.question import WorkloadLike
-from helmeff_ray.verbs.tables import PathLike, folders, warn_once
+from helmeff_ray.verbs.tables import PathLike, folders, verb, warn_once
 
 
+@verb
 def predict(
     run_dir: PathLike | Sequence[PathLike],
     *more_runs: PathLike,

@@ -26,11 +26,12 @@ from helmeff_ray.sweep.target import backends_of_this_python
 from helmeff_ray.verbs.executors import executor_for
 from helmeff_ray.verbs.kinds import SweepKind, kind_of
 from helmeff_ray.verbs.prepare import command_line, run_dir_of, skipped_notes, sweep_arguments, targets_of
-from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 log = logging.getLogger(__name__)
 
 
+@verb
 def run(*words: str, config_dir: PathLike | None = None) -> pa.Table:
     """Measure a sweep, or resume it. Returns the table of `fit`, or of `stages`, with `state` and `error`.
 
@@ -96,7 +97,7 @@ def versions() -> dict[str, str]:
 
 
 def _closing_table(kind: SweepKind, config: Config, run_dir: Path, manifest: Manifest, names: list[str]) -> pa.Table:
-    from helmeff_ray.verbs.report import report
+    from helmeff_ray.verbs.report import report_after_sweep
 
     table = kind.outcome(run_dir, manifest, names, config)
     rows, notes = table.to_pylist(), list[tuple[str, str | None]]()
@@ -108,10 +109,6 @@ def _closing_table(kind: SweepKind, config: Config, run_dir: Path, manifest: Man
         skipped = skipped_notes(record.skipped_cells, record.adapted)
         notes += [(name, note) for note in [*skipped, *record.warnings, record.shortfall, record.caveat]]
     warn_once(notes)
-    try:
-        page = report(run_dir)["path"][0].as_py()
-    except InputError as error:
-        log.warning("There is no report: %s", error)
-        page = ""
+    page = report_after_sweep(run_dir)
     own = {key.decode(): value.decode() for key, value in (table.schema.metadata or {}).items()}
     return table_of(rows, run_dir=str(run_dir), report=page, view=kind.view, **own)

@@ -11,7 +11,7 @@ from helmeff_ray.store.lock import is_being_written
 from helmeff_ray.store.manifest import Manifest
 from helmeff_ray.store.run import COUNTED_COLUMNS, Run, count_by_target, is_run_folder
 from helmeff_ray.store.schema import SUCCEEDED
-from helmeff_ray.verbs.tables import PathLike, table_of
+from helmeff_ray.verbs.tables import PathLike, table_of, verb
 
 JOB_FILE = "slurm.json"
 
@@ -23,6 +23,7 @@ def submitted_job(run_dir: Path) -> Job | None:
     return Job(str(stored["job_id"]), stored.get("cluster"))
 
 
+@verb
 def status(run_dir: PathLike) -> pa.Table:
     """One row per target: its state, progress and failures, and the state of the run's Slurm job if it has one."""
     folder = Path(run_dir).expanduser()

@@ -1,10 +1,10 @@
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
 from helmeff_ray.analysis.models.model_file import fitted_models
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm.matching import Entrant, Field, Priced, match_by_name, match_scored
 from helmeff_ray.interop.helm.own_suite import SCORED, OwnSuite, has_scores, read_own_suite
@@ -14,11 +14,10 @@ from helmeff_ray.interop.helm.scores import AGAINST, NoScores, Scoreboard, Scori
 from helmeff_ray.interop.helm.workload import Row
 from helmeff_ray.store.run import Run, is_run_folder
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
-from helmeff_ray.verbs.tables import PathLike, folders, table_of, warn_once
-
-log = logging.getLogger(__name__)
+from helmeff_ray.verbs.tables import PathLike, folders, table_of, verb, warn, warn_once
 
 
+@verb
 def tradeoff(
     suite: PathLike,
     *,
@@ -41,7 +40,7 @@ def tradeoff(
     model names, or from scored targets, to timed targets.
     """
     if against not in AGAINST:
-        raise InputError(f"--against: {suggest(against, AGAINST)}")
+        raise InputError(f"{flag('--against')}: {suggest(against, AGAINST)}")
     folder = Path(suite).expanduser()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
@@ -51,7 +50,7 @@ def tradeoff(
             f"{folder} has no scores. Make some with +sweep=score, then: helmeff tradeoff SCORED --from {folder}"
         )
     if not is_own and schema is None and metric is None:
-        raise InputError("Name a metric with --metric, or give HELM's schema file with --schema.")
+        raise InputError(f"Name a metric with {flag('--metric')}, or give HELM's schema file with {flag('--schema')}.")
     own_trials = [folder] if is_own and Run.open(folder).parts().parts else []
     timed = _priced(own_trials if from_runs is None else folders(from_runs), prices, gpu_usd_per_hour)
     if is_own:
@@ -75,9 +74,9 @@ def own_scores(run_dir: Path) -> list[Row]:
     if not has_scores(run_dir):
         return []
     try:
-        table = tradeoff(run_dir)
+        table = tradeoff(run_dir).passed_on()
     except NoScores as error:  # HELM names no main metric for its scenarios, or that one was skipped.
-        log.warning("%s", error)
+        warn(str(error))
         return []
     return list(table.to_pylist())
 

@@ -8,9 +8,10 @@ from helmeff_ray.analysis.models.model_file import fitted_models
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.answers import choose
-from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 
+@verb
 def utilization(run_dir: PathLike, *, target: str | None = None) -> pa.Table:
     """The share of peak arithmetic that each target reaches in prefill, and of peak memory bandwidth in decode."""
     rows, notes = [], list[tuple[str, str | None]]()

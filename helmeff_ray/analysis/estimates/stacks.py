@@ -7,6 +7,7 @@ from helmeff_ray.analysis.estimates.calibration import CALIBRATION_COLUMNS, Cali
 from helmeff_ray.analysis.estimates.limits import has_physical_model
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.model_file import fitted_models, model_of
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.run import Run, RunTarget
 from helmeff_ray.store.set_up import differences
@@ -64,9 +65,12 @@ def _require_one_stack(targets: list[RunTarget]) -> None:
         f"From {first.name} to {second.name}, {changes}."
     )
     if len({model_of(one).backend for one in distinct}) > 1:
-        message += " Choose one with --backend."
+        message += f" Choose one with {flag('--backend')}."
     if len({model_of(one).cuda_graphs for one in distinct}) > 1:
-        message += " Eager and replayed times are never pooled: choose with --cuda-graphs or --no-cuda-graphs."
+        message += (
+            " Eager and replayed times are never pooled: "
+            f"choose with {flag('--cuda-graphs')} or {flag('--no-cuda-graphs')}."
+        )
     raise InputError(message)
 
 

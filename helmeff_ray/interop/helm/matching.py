@@ -6,6 +6,7 @@ from typing import NamedTuple
 from helmeff_ray import units
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.prices.costs import Rates
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm.names import is_namesake, is_same_model
 from helmeff_ray.interop.helm.own_suite import RunNotes
@@ -51,9 +52,12 @@ def _check_mapping(mapping: Mapping[str, str], scored: Iterable[str], timed: Seq
     known, names = set(scored), {name for one in timed for name in (one.model.target, one.model.model)}
     for helm_model, target in mapping.items():
         if helm_model not in known:
-            raise InputError(f"--map: {helm_model} is no model in the suite. {suggest(helm_model, known)}")
+            raise InputError(f"{flag('--map')}: {helm_model} is no model in the suite. {suggest(helm_model, known)}")
         if target not in names:
-            raise InputError(f"--map: {target} is no target. {suggest(target, names) if names else 'See --from.'}")
+            raise InputError(
+                f"{flag('--map')}: {target} is no target. "
+                f"{suggest(target, names) if names else 'See ' + flag('--from') + '.'}"
+            )
 
 
 def match_by_name(runs: Sequence[HelmRun], timed: Sequence[Priced], mapping: Mapping[str, str]) -> Field:

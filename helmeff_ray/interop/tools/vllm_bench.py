@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import named
 from helmeff_ray.interop.imported import Imported, Importer, ImportOptions
@@ -191,7 +192,8 @@ def read_latency(path: Path, options: ImportOptions) -> list[Imported]:
     assumed = {name: _SHAPE[name][1] for name, value in shape.items() if value is None}
     if len(assumed) == len(_SHAPE):
         raise InputError(
-            f"{path} does not say what was timed. Give --prompt-tokens, --output-tokens and --batch-size "
+            f"{path} does not say what was timed. Give {flag('--prompt-tokens')}, "
+            f"{flag('--output-tokens')} and {flag('--batch-size')} "
             f"(the tool's defaults are 32, 128 and 8), or keep its {_WITH_ARGUMENTS} beside it."
         )
     cell: dict[str, Any] = shape | assumed | {"completions": arguments.get("n", 1)}
