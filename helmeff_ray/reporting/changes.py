@@ -1,18 +1,21 @@
 """What changed against a baseline, and between the variants of a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from helmeff_ray import units
-from helmeff_ray.analysis.comparisons.findings import Verdict
+from helmeff_ray.analysis.comparisons.findings import Finding, Verdict
+from helmeff_ray.analysis.comparisons.gate import compare_runs
+from helmeff_ray.analysis.comparisons.measured import is_fitted, targets_to_compare
 from helmeff_ray.analysis.comparisons.variants import variant_changes
 from helmeff_ray.analysis.models.model_file import model_of
-from helmeff_ray.errors import as_sentences, listing
+from helmeff_ray.errors import InputError, as_sentences, listing
 from helmeff_ray.reporting.targets import Row, ShownTarget
+from helmeff_ray.store.run import Run, RunTarget
 
 # A row of `compare`.
-Finding = dict[str, Any]
+Change = dict[str, Any]
 
 _BREAKAGES = {
     Verdict.FAILED: "failed",
@@ -30,7 +33,7 @@ class Changes:
 
     new: list[str]
     baselines: list[str]
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Change] = field(default_factory=list)
     notes: list[tuple[str, str | None]] = field(default_factory=list)
 
     def headline(self) -> str:
@@ -46,15 +49,15 @@ class Changes:
             parts = ["no change beyond noise" if has_intervals else "changes without an interval"]
         return f"{against}: {'; '.join(parts)}"
 
-    def _of(self, verdict: Verdict) -> list[Finding]:
+    def _of(self, verdict: Verdict) -> list[Change]:
         return [finding for finding in self.findings if finding["verdict"] == verdict]
 
     @staticmethod
-    def _who(findings: list[Finding]) -> str:
+    def _who(findings: list[Change]) -> str:
         names = list(dict.fromkeys(finding["target"] for finding in findings))
         return names[0] if len(names) == 1 else f"{len(names)} targets"
 
-    def worst_first(self) -> list[Finding]:
+    def worst_first(self) -> list[Change]:
         return sorted(self.findings, key=lambda row: (_ORDER.index(row["verdict"]), -abs(row["change_percent"] or 0)))
 
     def rows(self) -> list[Row]:
@@ -71,7 +74,42 @@ class Changes:
         return as_sentences(notes)
 
 
-def _size(findings: list[Finding], verdict: Verdict) -> str:
+def changes_against(
+    baselines: dict[str, Run], runs: dict[str, Run], shown: list[ShownTarget], is_same_model: Callable[[str, str], bool]
+) -> Changes:
+    """Compares each run that is not itself a baseline with the baselines. Both are by their names on the page."""
+    old = [targets_to_compare(run) for run in baselines.values()]
+    new_runs = {name: run for name, run in runs.items() if name not in baselines}
+    changes = Changes(list(new_runs), list(baselines))
+    if not new_runs:
+        changes.notes.append((next(iter(runs)), "it is a baseline itself; name the new run as RUN"))
+    for run_name, run in new_runs.items():
+        try:
+            comparison = compare_runs(old, targets_to_compare(run), None, is_same_model)
+        except InputError as error:
+            changes.notes.append((run_name, f"not compared. {error}"))
+            continue
+        # With one new run, the headline says which it is.
+        names = {one.stored.name: one.name if len(new_runs) > 1 else one.short_name for one in shown if one.run is run}
+        changes.findings += [finding.row() | {"target": names[finding.target]} for finding in comparison.findings]
+        changes.notes += [(names.get(name, name), note) for name, note in comparison.notes]
+    changes.findings += _missing(old, changes.findings)
+    return changes
+
+
+def _missing(baselines: list[list[RunTarget]], compared: list[Change]) -> list[Change]:
+    """Rows for the baselines' targets that nothing was compared with, which `compare` gives only when it gates."""
+    bases = [f", {row['base_target']}, " for row in compared]
+    names = dict.fromkeys(old.name for baseline in baselines for old in baseline if is_fitted(old))
+    error = "no new target has this name, kind and lengths"
+    return [
+        Finding(target=name, verdict=Verdict.MISSING, error=error).row()
+        for name in names
+        if bases and not any(f", {name}, " in base for base in bases)
+    ]
+
+
+def _size(findings: list[Change], verdict: Verdict) -> str:
     largest = units.percent(max(abs(finding["change_percent"]) for finding in findings) / 100)
     size = f"{largest} slower" if verdict is Verdict.SLOWER else f"faster, in {largest} less time"
     if len(findings) > 1:
@@ -81,7 +119,7 @@ def _size(findings: list[Finding], verdict: Verdict) -> str:
     return f"{size} ({place})" if (place := ", ".join(filter(None, where))) else size
 
 
-def _label(row: Finding) -> str:
+def _label(row: Change) -> str:
     batch_size, completions = row["batch_size"] or 1, row["completions"] or 1
     axes = [f"batch {batch_size}"] * (batch_size > 1) + [f"{completions} completions"] * (completions > 1)
     parts = [row["cells"]] if row["cells"] else [row["phase"], *axes]
@@ -92,7 +130,7 @@ def _signed(percent: float | None) -> str:
     return "" if percent is None else f"{percent:+,.1f}%"
 
 
-def _change_cells(row: Finding, before: str, after: str) -> Row:
+def _change_cells(row: Change, before: str, after: str) -> Row:
     has_interval = row["low_percent"] is not None
     return {
         "Change": _signed(row["change_percent"]),
@@ -103,7 +141,7 @@ def _change_cells(row: Finding, before: str, after: str) -> Row:
     }
 
 
-def _chart_row(label: str, row: Finding) -> dict[str, Any]:
+def _chart_row(label: str, row: Change) -> dict[str, Any]:
     return {"label": label, "verdict": row["verdict"]} | {
         name: row[f"{name}_percent"] for name in ("change", "low", "high")
     }
@@ -125,7 +163,7 @@ class Variants:
         return [_chart_row(f"{_label(row)}, against {row['base_target']}", row) for row in self._findings]
 
 
-def _variant_findings(targets: list[ShownTarget]) -> Iterator[Finding]:
+def _variant_findings(targets: list[ShownTarget]) -> Iterator[Change]:
     for run in dict.fromkeys(target.run for target in targets if not target.is_baseline):
         names = {target.stored.name: target.name for target in targets if target.run is run}
         for row in variant_changes([model_of(target) for target in run.targets.values()]):

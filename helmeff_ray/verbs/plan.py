@@ -19,8 +19,8 @@ from helmeff_ray.config.prices import Price
 from helmeff_ray.config.schema import Config
 from helmeff_ray.sampling.forecast import Forecast, measuring_s
 from helmeff_ray.sampling.policies import recorded_steps
-from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.resume import as_begun
+from helmeff_ray.store.run import Run, is_run_folder
 from helmeff_ray.sweep.gpus import Gpu, datasheet, is_of_type
 from helmeff_ray.sweep.layout import GIB, choose_layout, deciding_corner, remedy, weights_problem
 from helmeff_ray.sweep.memory import memory_needed, model_size, sizing_problem
@@ -98,9 +98,9 @@ def planned_targets(config: Config) -> list[Target]:
 
 def _as_it_would_resume(config: Config) -> list[Target]:
     targets, run_dir = targets_of(config), run_dir_of(config)
-    if not (run_dir / "manifest.json").is_file():
+    if not is_run_folder(run_dir):
         return targets
-    manifest = read_manifest(run_dir)
+    manifest = Run.open(run_dir).manifest
     return as_begun(
         targets, manifest, [name for name, record in manifest.targets.items() if record.trials_done or record.stages]
     )
@@ -173,7 +173,7 @@ def _job_note(planned: _Planned, config: Config) -> str | None:
 
 
 def _other_gpus(estimator: DurationEstimator, config: Config) -> str | None:
-    devices = {one.model.device or "" for one in estimator.stored if one.model.gpu}
+    devices = estimator.measured_gpus
     lacking = [kind for kind in config.cluster.accelerators if not any(is_of_type(one, kind) for one in devices)]
     if devices and lacking:
         return f"those runs were on {', '.join(sorted(devices))}, and this sweep asks for {', '.join(lacking)}"

@@ -8,7 +8,9 @@ from helmeff_ray.analysis.models.model_file import model_of
 from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import MOST_TOKENS
+from helmeff_ray.interop.helm.names import is_same_model
 from helmeff_ray.interop.helm.own_suite import has_scores
+from helmeff_ray.reporting.changes import changes_against
 from helmeff_ray.reporting.page import Content, render
 from helmeff_ray.reporting.scores import Scores
 from helmeff_ray.reporting.targets import ShownTarget, shown_targets
@@ -18,12 +20,12 @@ from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.capacity import capacity
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.question import WorkloadLike
-from helmeff_ray.verbs.report_changes import changes_against
 from helmeff_ray.verbs.report_load import LoadQuestion, load_of
-from helmeff_ray.verbs.tables import PathLike, Result, folders, table_of, verb, warn
+from helmeff_ray.verbs.tables import PathLike, Result, folders, table_of, verb, warn, warn_once
 from helmeff_ray.verbs.tradeoff import tradeoff
 
 
+@verb
 def report(
     run_dirs: PathLike | Sequence[PathLike],
     *,
@@ -54,13 +56,19 @@ def report(
         )
     path = Path(out).expanduser() if out else sources[0] / "report.html"
     require_outside_runs(path)
-    baselines = folders(baseline) if baseline else []
-    names = _names([*sources, *baselines])
+    base_dirs = folders(baseline) if baseline else []
+    names = _names([*sources, *base_dirs])
     runs = {names[folder.resolve()]: Run.open(folder) for folder in sources}
+    baselines: dict[str, Run] = {}
+    for folder in base_dirs:
+        if (name := names[folder.resolve()]) in baselines:
+            raise InputError(f"{folder} is given twice, which would misstate the drift between runs. Name it once.")
+        baselines[name] = runs.get(name) or Run.open(folder)
     targets = _targets(runs, baselines, prices, gpu_usd_per_hour)
-    changes = changes_against(baselines, names, runs, targets) if baselines else None
+    changes = changes_against(baselines, runs, targets, is_same_model) if baselines else None
+    warn_once(changes.notes if changes else [])
     scoring = partial(
-        verb(tradeoff), schema=schema, metric=metric, mapping=mapping, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour
+        tradeoff, schema=schema, metric=metric, mapping=mapping, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour
     )
     scores = _scores(runs, targets, Path(suite).expanduser() if suite else None, scoring)
     question = LoadQuestion(workload, columns, first_token_s, token_s, percentile, rate)
@@ -82,7 +90,7 @@ def report(
 def report_after_sweep(run_dir: Path) -> str:
     """The path of the run's report, or "" if none could be written, which does not fail the sweep."""
     try:
-        return str(verb(report)(run_dir).passed_on()["path"][0].as_py())
+        return str(report(run_dir).passed_on()["path"][0].as_py())
     except InputError as error:
         warn(f"There is no report: {error}")
         return ""
@@ -96,14 +104,12 @@ def _names(run_dirs: list[Path]) -> dict[Path, str]:
 
 
 def _targets(
-    runs: dict[str, Run], base_dirs: list[Path], prices: PathLike | None, gpu_usd_per_hour: float | None
+    runs: dict[str, Run], baselines: dict[str, Run], prices: PathLike | None, gpu_usd_per_hour: float | None
 ) -> list[ShownTarget]:
     price_lists = {run: pricing(run.folder, prices, gpu_usd_per_hour) for run in runs.values()}
-    baselines = [run for run in runs.values() if run.folder.resolve() in map(Path.resolve, base_dirs)]
     # A page of nothing but baselines shows them as ordinary runs.
-    targets = shown_targets(
-        runs, baselines if len(baselines) < len(runs) else [], lambda target: price_lists[target.run](model_of(target))
-    )
+    marked = baselines.values() if runs.keys() - baselines.keys() else ()
+    targets = shown_targets(runs, marked, lambda target: price_lists[target.run](model_of(target)))
     warn_of_unused_prices(*((own, list(map(model_of, run.targets.values()))) for run, own in price_lists.items()))
     return targets
 

@@ -11,13 +11,14 @@ from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.serving.stage_checks import BUFFERED, Spoilt, is_buffered, judge, lateness_s
 from helmeff_ray.serving.stage_summary import Limits
-from helmeff_ray.store.manifest import StageRecord, TargetRecord, read_manifest
+from helmeff_ray.store.manifest import StageRecord, TargetRecord
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.stages import read_stage
 from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 _CLIENT_LIMITED = "the client could not keep its schedule, so these times are partly its own; see load.clients"
 _OVERLOADED = "overloaded, so its times depend on how long it ran"
-# A percentile is an extreme value in disguise unless some requests lie beyond it.
+# With fewer requests than this, a high percentile is just the maximum.
 _LEAST_REQUESTS = 20
 
 
@@ -25,20 +26,19 @@ _LEAST_REQUESTS = 20
 def stages(
     run_dir: PathLike, *, target: str | None = None, first_token_s: float | None = None, token_s: float | None = None
 ) -> pa.Table:
-    """What each measured or imported stage of load showed. The limits are by default those that the run had."""
-    folder = Path(run_dir).expanduser()
-    manifest = read_manifest(folder)
+    """What each measured or imported stage of load showed. By default the SLO is the one that the run had."""
+    run = Run.open(run_dir)
     if not all(limit is None or (math.isfinite(limit) and limit > 0) for limit in (first_token_s, token_s)):
         raise InputError(f"{flag('--first-token-s')} and {flag('--token-s')} take seconds above 0.")
-    own = manifest.config.get("load") or {}
+    own = run.config("load")
     limits = Limits(first_token_s or own.get("first_token_s"), token_s or own.get("token_s"))
-    records = {name: one for name, one in manifest.targets.items() if target in (None, name, one.settings["model"])}
+    records = {name: one.record for name, one in run.targets.items() if target in (None, name, one.model)}
     if target and not records:
-        raise InputError(f"{run_dir} has no target {target}. {suggest(target, manifest.targets)}")
+        raise InputError(f"{run_dir} has no target {target}. {suggest(target, run.targets)}")
     rows = []
     for name, record in records.items():
         shown = [stage for stage, stored in record.stages.items() if stored.purpose != "probe"]
-        rows += stage_rows(folder, name, record, shown, limits)
+        rows += stage_rows(run.folder, name, record, shown, limits)
         warn_once([(name, record.caveat)])
     if not rows:
         raise InputError(f"{run_dir} has no stage of load. +sweep=load measures some, and `import` reads other tools'.")

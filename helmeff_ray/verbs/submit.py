@@ -13,7 +13,7 @@ from helmeff_ray.config.load import load_config
 from helmeff_ray.errors import InputError, listing
 from helmeff_ray.store.files import write_atomically, write_json
 from helmeff_ray.store.resume import check_targets
-from helmeff_ray.store.trials import measured_targets, read_histories
+from helmeff_ray.store.trials import measured_targets
 from helmeff_ray.store.writer import RunWriter
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.verbs.engine_options import check_engine_options
@@ -69,7 +69,7 @@ def _queue(run_dir: Path, targets: list[Target], script: str) -> commands.Job:
         if earlier and (state := commands.job_state(earlier)) and not state.ended:
             cancel = shlex.join(["scancel", *earlier.cluster_options, earlier.job_id])
             raise InputError(f"Job {earlier} for {run_dir} is still {state}. Wait for it, or `{cancel}`.")
-        measured = measured_targets(read_histories(run_dir)) | writer.manifest.with_stages_or_scores
+        measured = measured_targets(writer.run.histories()) | writer.manifest.with_stages_or_scores
         check_targets(writer.manifest, targets, measured)
         write_atomically(run_dir / "job.sbatch", script.encode())
         job = commands.sbatch(run_dir / "job.sbatch")

@@ -7,7 +7,7 @@ import re
 import pyarrow.compute as pc
 import pytest
 
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from tests.report.browsers import HEIGHT
 from tests.report.runs import HOSTILE, LONG_NAME, page_of
 from tests.support.known import grid_samples, run_of, table_of
@@ -80,7 +80,7 @@ def test_eight_endpoints_are_all_in_every_chart(tab, eight_endpoints):
 
 
 def test_failures_have_one_count(tab, crowded):
-    trials = read_trials(crowded)
+    trials = Run.open(crowded).trials()
     failed = trials.filter(pc.field("status") != "ok")
     count = f"{len(failed)} of {len(trials)}"
     tab.open(crowded / "report.html")

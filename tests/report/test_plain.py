@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from helmeff_ray.store.manifest import Manifest, read_manifest
+from helmeff_ray.store.manifest import Manifest
+from helmeff_ray.store.run import Run
 from tests.report.runs import page_of, served, target
 from tests.serving.truth import stored
 from tests.support.known import run_of
@@ -59,7 +60,7 @@ def test_a_baseline_that_compares_with_nothing_says_so(run, tmp_path, caplog):
 
 def test_a_damaged_stage_and_a_runs_own_limits_do_not_stop_the_report(tmp_path):
     run = stored(tmp_path / "run", {"m": served("H100", 1, (1, 2))})
-    manifest = read_manifest(run)
+    manifest = Run.open(run).manifest
     manifest.config["load"] = {"first_token_s": 2.0, "token_s": None}
     manifest.write(run)
     (run / "load" / manifest.targets["m"].stages["poisson-2"].file).write_bytes(b"torn")
