@@ -17,7 +17,7 @@ _ENGINES = (
     "helmeff_ray.backends.vllm:SPEC",
     "helmeff_ray.backends.megatron:SPEC",
 )
-# A URL gets the first whose route it ends with, or else the very first.
+# A URL gets the first dialect whose route it ends with. The first in the list is the default.
 _DIALECTS = (
     "helmeff_ray.backends.api.openai:CHAT",
     "helmeff_ray.backends.api.openai:COMPLETIONS",
@@ -93,12 +93,12 @@ def spec_of(backend: str) -> Spec:
         return spec
     try:
         ancestors = {f"{kind.__module__}.{kind.__qualname__}" for kind in backend_class(spec).__mro__}
-    except Exception:  # It may exist only where the sweep will run; `require_installed` says so there.
+    except Exception:  # The class may exist only where the sweep will run; `require_installed` checks there.
         return spec
     parent = next((engine for engine in engines().values() if engine.class_path in ancestors), None)
     if parent is None:
         return spec
-    # What it can load is its own business, since that is why one writes a subclass.
+    # A subclass is not held to its parent's limits on models, since lifting them is why one is written.
     can_do_more = replace(parent, random_weights_only=False, one_device_only=False, model_problems=no_problems)
     return replace(can_do_more, name=backend, class_path=backend, options_path=None)
 

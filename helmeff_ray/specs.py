@@ -45,9 +45,9 @@ class Option(TypedDict):
     """What an engine takes under one name."""
 
     takes_list: bool
-    # Empty where it is not one of a few words.
+    # The values that it accepts. Empty if they are not a fixed set.
     choices: list[str]
-    # Whether a plugin can add to them.
+    # Whether a plugin can add more choices.
     takes_others: bool
 
 
@@ -64,9 +64,9 @@ class EngineSpec:
     loads_models: bool = False
     random_weights_only: bool = False
     one_device_only: bool = False
-    # It is built once, whatever tp and pp are. Any other is built once for each rank.
+    # Whether the backend is built once, whatever tp and pp are, and not once for each rank.
     starts_own_ranks: bool = False
-    # Where tp is above the number of key-value heads.
+    # Whether it replicates key-value heads where tp is above their number.
     copies_kv_heads: bool = True
     # How it spreads a model over GPUs. None for an engine of which only tp and pp are known.
     parallelism: Callable[[Deployment], Parallelism] | None = None
@@ -103,7 +103,7 @@ class EngineSpec:
 class DialectSpec:
     name: str
     dialect: "Dialect"
-    # A URL that ends so speaks this dialect.
+    # A URL that ends with this route speaks this dialect.
     route: str
     openai_compatible: bool = True
     several_completions: bool = True
@@ -133,7 +133,7 @@ class ServerSpec:
 
 @dataclass(frozen=True)
 class ReplaySpec:
-    """A stored target, served again."""
+    """A stored target, replayed in virtual time."""
 
     name: str = "replay"
 

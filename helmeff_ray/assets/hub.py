@@ -98,7 +98,7 @@ def model_config(model_id: str) -> dict[str, Any]:
 
 
 def read_config(file: Path) -> dict[str, Any]:
-    """With the quantization that NVIDIA's ModelOpt states in a file beside it."""
+    """Reads config.json, and adds the quantization that NVIDIA's ModelOpt states in a file beside it."""
     fields, side_file = _read_fields(file), file.with_name(_QUANTIZATION_FILE)
     if file.name == "config.json" and side_file.is_file() and not fields.get("quantization_config"):
         stated = _read_fields(side_file)
@@ -117,5 +117,5 @@ def _read_fields(file: Path) -> dict[str, Any]:
 
 
 def revision(folder: Path) -> str | None:
-    """The commit that a cached snapshot is of."""
+    """The commit hash of a cached snapshot."""
     return folder.name if folder.parent.name == "snapshots" else None

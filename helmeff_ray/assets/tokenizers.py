@@ -54,7 +54,7 @@ def load_tokenizer(name: str) -> Any:
         folder = hub.model_folder(name, "tokenizer")
     except OSError as error:
         raise OSError(f"{error}. Another will do: set model.NAME.tokenizer=huggingface/gpt2 or a folder") from error
-    # Given only a config.json, transformers builds an empty tokenizer without a word.
+    # Given only a config.json, transformers silently builds an empty tokenizer.
     if not hub.holds(folder, "tokenizer"):
         raise InputError(f"{name} holds no tokenizer; set model.NAME.tokenizer")
     return AutoTokenizer.from_pretrained(folder)

@@ -28,7 +28,7 @@ def measure_bandwidth(index: int) -> Bandwidth:
 
 def _time_products(matrix: torch.Tensor, vector: torch.Tensor) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.nn.functional.linear(vector, matrix)  # Keeps the GPU busy while the others are launched.
+    torch.nn.functional.linear(vector, matrix)  # Keeps the GPU busy while the timed kernels are launched.
     start.record()
     for _ in range(_PRODUCTS):
         torch.nn.functional.linear(vector, matrix)

@@ -28,7 +28,7 @@ def driver_problem(machine: Machine) -> str | None:
 
 
 def build_problem(machine: Machine, cuda: str | None) -> str | None:
-    """The same for any torch that was built for this CUDA version."""
+    """Why a torch that was built for this CUDA version cannot run on this machine's GPU."""
     assert machine.driver is not None
     if cuda is None:
         return "the installed torch was built without CUDA; install it again with `make install`"

@@ -41,7 +41,7 @@ class GpuMeter:
         return sorted({name for mask in masks for bit, name in _THROTTLE_REASONS.items() if mask & bit})
 
     def sm_clock_mhz(self) -> int | None:
-        """Of the slowest GPU."""
+        """The SM clock of the slowest GPU."""
         clocks = self._each(lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM))
         return None if clocks is None else int(min(clocks))
 

@@ -45,7 +45,7 @@ class Generation:
     token_times_s: list[float]
     # One list per sequence: the first prompt's completions, then the second's.
     tokens: list[list[int]]
-    # Per prompt, as the engine counted them.
+    # The length of each prompt, as the engine counted it.
     prompt_tokens: int
     # The part of the runtime in which the device worked, where that can be measured without changing it.
     device_s: float | None = None

@@ -17,7 +17,7 @@ class Loaded:
     prompts: str
     warnings: list[str] = field(default_factory=list)
     max_sm_clock_mhz: int | None = None
-    # Whether it records its own steps, which it must then prove.
+    # Whether it captures its own CUDA graphs, whose replay must then be verified.
     replays: bool = False
 
 

@@ -96,7 +96,7 @@ class TorchBackend(ABC):
         return Generation(runtime, token_times, tokens, prompt.shape[1], device_s, chain.peak_bytes[count - 1])
 
     def _cache(self) -> ChainCache:
-        """Made at first use, when the weights have taken their memory."""
+        """The cache is made at first use, after the weights have been allocated."""
         assert self._graph_device is not None
         if self._chains is None:
             self._chains = ChainCache(self._graph_device, self._recordable_steps, self._on_any_rank)
@@ -122,7 +122,7 @@ class TorchBackend(ABC):
             # When the driver has no room for a graph, the error is not torch.OutOfMemoryError.
             if not (is_out_of_memory(error) and len(cache)):
                 raise
-        # Outside the handler, whose traceback holds the tensors of the first try.
+        # Retry outside the handler, whose traceback holds the tensors of the first attempt.
         cache.clear()
         cache.record(shape, count, self._device)
 

@@ -10,9 +10,9 @@ _MILLISECONDS_PER_S = 1000
 
 
 class Step(NamedTuple):
-    # One for each sequence.
+    # One token for each sequence.
     tokens: torch.Tensor
-    # What they were chosen from. None on a pipeline stage other than the last.
+    # The logits from which the tokens were chosen. Only the last pipeline stage has them.
     logits: torch.Tensor | None
 
 
@@ -63,7 +63,7 @@ class TokenClock:
         self._began.record()
 
     def mark(self) -> None:
-        """Just after a step."""
+        """Call this right after each step."""
         self._tokens[self._step].record()
         self._step += 1
 

@@ -32,7 +32,7 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno == errno.ENOMEM
-    # torch's CPU allocator, NCCL and engines of a user's own have only words for it.
+    # torch's CPU allocator, NCCL and users' engines report running out of memory only in the error's text.
     return any(words in str(error).lower() for words in ("outofmemory", "out of memory", "can't allocate memory"))
 
 
@@ -107,7 +107,7 @@ class Worker:
         return Batch(rows)
 
     def _survives(self, error: Exception) -> bool:
-        """Other ranks are left waiting for this one."""
+        """Only a lone process can go on, since other ranks would be left waiting for this one."""
         if isinstance(error, DoesNotFit):
             return self._target.one_process
         return self._target.ranks == 1 and self._target.engine_spec.survives_out_of_memory

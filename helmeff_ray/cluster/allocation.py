@@ -12,7 +12,7 @@ Shape = tuple[int, ...]
 
 
 def shape_of(target: Target, capacities: Iterable[int]) -> Shape | None:
-    """None if nodes of these sizes can never hold it."""
+    """How the target's ranks divide among nodes of these sizes, or None if they can never hold it."""
     sizes, groups = sorted(capacities, reverse=True), target.pp * target.parallelism.dp
     if target.needs_one_node:
         sizes = sizes[:1]
@@ -32,7 +32,7 @@ def _even_shape(sizes: list[int], target: Target) -> Shape | None:
 
 
 def nodes_for(target: Target, gpus_per_node: int) -> int:
-    """The fewest nodes of this size that hold it."""
+    """The fewest nodes of this size that hold the target."""
     least = math.ceil(target.ranks / gpus_per_node)
     return next(
         (nodes for nodes in range(least, target.ranks) if shape_of(target, [gpus_per_node] * nodes)), target.ranks

@@ -45,7 +45,7 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 def connect(cluster: Cluster) -> Iterator[dict[str, str]]:
     """Yields the environment variables that workers must set."""
     forwarded = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
-    if ray.is_initialized():  # A program that calls us has its own cluster.
+    if ray.is_initialized():  # The calling program has already connected to a cluster of its own.
         yield forwarded
         return
     ray_internals.keep_the_callers_environment()

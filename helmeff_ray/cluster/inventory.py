@@ -120,7 +120,7 @@ class Inventory:
         return int(share) if share >= 1 else int(share * 100) / 100
 
     def slots(self, node: Node) -> int:
-        """How many GPUs of this node can be fed; 1 for the CPU node."""
+        """How many of this node's GPUs have enough CPUs to be used; 1 for the CPU node."""
         if not self.on_gpus:
             return 1
         wanted = self._cluster.cpus_per_worker

@@ -13,7 +13,7 @@ if __name__ == "__main__":
     processes = []
     for line in sys.stdin:
         with contextlib.suppress(psutil.NoSuchProcess):
-            processes.append(psutil.Process(int(line)))  # It also notes the start time, so a reused id is safe.
+            processes.append(psutil.Process(int(line)))  # psutil checks the start time too, so a reused pid is safe.
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

@@ -144,7 +144,7 @@ class Placer:
             if now - request.since > self._cluster.wait_s:
                 self._dequeue(request)
                 request.granted.set_exception(Unplaceable(self._timed_out(request.target, busy=bool(shape))))
-                break  # Those behind it may only have been waiting for the nodes that it kept.
+                break  # Later targets may only have been waiting for the nodes that this one kept.
             if shape is None and self.inventory.autoscaling and request.demand is None:
                 target = request.target
                 request.demand = ask_autoscaler(target.tp, target.ranks // target.tp, self.inventory.wanted)

@@ -48,7 +48,7 @@ def most_gpus_of_autoscaler() -> float:
 
 
 def unclaimed_gpus() -> dict[str, int]:
-    """By node id."""
+    """The number of free GPUs, by node id."""
     return {node: int(free.get("GPU", 0)) for node, free in state.available_resources_per_node().items()}
 
 
@@ -62,6 +62,6 @@ def fix_connection_settings(variables: dict[str, str]) -> None:
 
 
 def living_nodes(address: str, timeout_s: float) -> list[str]:
-    """Their names, without joining the cluster."""
+    """The names of the living nodes, found without joining the cluster."""
     nodes = ray._raylet.GcsClient(address=address).get_all_node_info(timeout=timeout_s)  # type: ignore[attr-defined]
     return [node.node_name for node in nodes.values() if node.state == node.ALIVE]

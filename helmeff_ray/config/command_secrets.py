@@ -48,7 +48,7 @@ def holds_secret(words: Sequence[str]) -> bool:
 
 
 def is_opaque_word(word: str) -> bool:
-    """A path or a hub id is not one."""
+    """Whether the word looks like a random secret. A path or a hub id does not."""
     return "/" not in word and bool(OPAQUE.search(word))
 
 

@@ -58,13 +58,13 @@ class EndpointKeys(Section):
     headers: Annotated[dict[str, str], AfterValidator(_headers)] = {}
     body: dict[str, Any] = {}
     stream: bool = True
-    # None: ask with ignore_eos, and do without if the server rejects it.
+    # With None, requests ask for ignore_eos, and drop it if the server rejects it.
     force_length: bool | None = None
     output_cap_field: str | None = None
     min_output_tokens: Count | None = None
     requests_per_minute: Positive | None = None
     timeout_s: Annotated[float, Field(strict=True, gt=0, le=86_400)] = 120
-    # Skipped, and said so, unless its key is set and there is a budget.usd.
+    # An optional endpoint is skipped, with a note, unless its key is set and there is a budget.usd.
     optional: bool = False
     # From this day on an optional endpoint is skipped, since its name is gone or means another model.
     retired: date | None = None

@@ -34,7 +34,7 @@ Positive = Annotated[float, Field(strict=True, gt=0)]
 
 
 def merged(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    """Theirs wins, key by key at any depth."""
+    """Merges two trees key by key, at any depth. A value in `theirs` wins."""
     return ours | {
         key: merged(ours[key], value) if isinstance(ours.get(key), dict) and isinstance(value, dict) else value
         for key, value in theirs.items()

@@ -113,7 +113,7 @@ class Model(EndpointKeys):
     source: str | None = None
     target: str | None = None
     noise: Annotated[float, Field(strict=True, ge=0, le=1)] = 0
-    # Each is the whole entry with its overrides applied, and is measured in place of it.
+    # A variant is the whole entry with its overrides applied. The variants are measured in place of the entry.
     variants: dict[Annotated[str, AfterValidator(_variant_name)], "Model"] = {}
 
     @model_validator(mode="before")

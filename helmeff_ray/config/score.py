@@ -42,13 +42,13 @@ class Score(Section):
     # Of a run-entries file, only the entries with this priority or a lower number.
     priority: Annotated[int, Field(strict=True, ge=0)] | None = None
     concurrency: Count = 8
-    # None: the tokenizer's, if it has one.
+    # With None, the tokenizer's chat template is used if it has one.
     chat_template: Annotated[bool, Field(strict=True)] | None = None
     # The most that a reply may reason before its answer.
     reasoning_tokens: Annotated[int, Field(strict=True, ge=1, le=10_000_000)] = REASONING_TOKENS
     # Whether multiple-choice prompts get HELM's `output_format_instructions=mcqa`.
     format_instructions: Annotated[bool, Field(strict=True)] = False
-    # Whether to give a score even where the replies are no answers.
+    # Whether to give a score even where many replies do not answer the question.
     count_unanswered: Annotated[bool, Field(strict=True)] = False
     helm_python: str | None = None
     data_dir: str | None = None

@@ -54,7 +54,7 @@ def _section(place: Place) -> str | None:
 
 
 def _is_secret_at(place: Place, text: str) -> bool:
-    """By where it stands and what it looks like. A reference is no secret."""
+    """Judges a value by its key and its form. A reference to a variable is not a secret."""
     section, literal = _section(place), without_references(text).replace(_WORD_BREAK, " ")
     if _CREDENTIALS.search(literal) or PROVIDER_KEY.search(literal):
         return True
@@ -118,12 +118,12 @@ def without_references(text: str) -> str:
 
 
 def refuse_secrets(resolved: Any) -> None:
-    """No message repeats the value."""
+    """Raises InputError for a secret in the config, without repeating its value."""
     named = [os.environ.get(name, "").strip() for name in key_variables(resolved)]
     known = [value for value in [*environment_secrets(), *named] if _NO_STAND_IN.match(value)]
     for place, text in _texts(resolved):
         if place[0] == "model" and _section(place) is None and is_secret_name(place[-1].removesuffix("_env")):
-            continue  # Validation has better words for key_env, and for a key that a model does not have.
+            continue  # Validation has a clearer message for key_env, and for a key that a model does not have.
         literal = without_references(text)
         misplaced = literal != text and _section(place) is None
         if misplaced or _is_secret_at(place, text) or any(value in literal for value in known):

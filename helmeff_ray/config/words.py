@@ -14,7 +14,7 @@ from helmeff_ray.config.fields import MAX_AXIS_VALUES
 from helmeff_ray.config.run_spec import PREFIX
 from helmeff_ray.errors import InputError
 
-# Their values are text as typed: a path may hold a comma, and 007 is not 7.
+# The values of these keys stay text as typed: a path may hold a comma, and 007 is not 7.
 _TEXT_KEYS = re.compile(
     r"run_dir|load\.(workload|columns\.\w+)|cluster\.address|slurm\.(account|partition|qos|constraint|time|python|image)"
     r"|score\.(helm_python|data_dir)"

@@ -35,7 +35,7 @@ class Examination:
     """What a node is asked to check."""
 
     engines: list[EngineUse]
-    # For the workers that it starts.
+    # The environment of the workers that the check starts.
     variables: dict[str, str]
     timeout_s: float
     # Its entries of CUDA_VISIBLE_DEVICES. Empty if the sweep runs on the CPU.

@@ -11,7 +11,7 @@ from helmeff_ray.specs import EngineSpec
 
 # Replays on a quiet H200 differed by at most 1.1%, and eager repeats by 2% or more.
 _MOST_SPREAD = 0.02
-# Replay only takes launches away. If it is this much slower, it runs other kernels.
+# Replay only removes kernel launches. If it is this much slower, it must be running other kernels.
 _SLOWEST_REPLAY = 1.05
 # Each of two GPUs reads half of the weights. A judgement: no working link between them costs this much more.
 _SLOWEST_PAIR = 1.25

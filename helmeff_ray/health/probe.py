@@ -36,7 +36,7 @@ class ProbeFailed(Exception):
 class Probe:
     loaded: Loaded
     replay_problem: str | None = None
-    # Of one output token, in each trial.
+    # The TPOT of each trial.
     token_times_s: tuple[float, ...] = ()
     # The greedy first token of a few fixed prompts.
     first_tokens: tuple[int, ...] = ()
@@ -86,7 +86,7 @@ class Prober:
 
 
 def ask(exam: Examination, method: str, calls: list[tuple[Any, ...]], gpu_ids: list[str]) -> Any:
-    """The last answer of one child for each call, which all run at once."""
+    """Runs each call in a child process, all at once, and returns each child's last answer."""
     variables = exam.variables | visible_gpus(gpu_ids) | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     children = [Child(Prober, variables) for _ in calls]
     try:

@@ -19,7 +19,7 @@ class CacheTensors:
     # Tensor parallelism splits the heads. Latent attention has one, which every rank copies.
     heads: int
     values_per_head: int
-    # The most tokens that they keep of a sequence.
+    # The most tokens of a sequence that these tensors keep.
     window: int | None = None
 
     def values(self, tokens: int, tp: int) -> int:
@@ -30,7 +30,7 @@ class CacheTensors:
 class Format:
     """How a quantized matrix is stored."""
 
-    # For each weight, with its share of the scales.
+    # Bits per weight, including its share of the scales.
     bits: float
     # How many inputs share a scale. Tensor parallelism cannot cut through such a group.
     group: int = 1
@@ -64,7 +64,7 @@ class LayerKind:
 
 @dataclass(frozen=True)
 class Anatomy:
-    """Of the text model: a vision or audio encoder is not counted."""
+    """The sizes of the text model. A vision or audio encoder is not counted."""
 
     layers: int
     parameters: int
@@ -73,16 +73,16 @@ class Anatomy:
     expert_parameters: int
     experts: int
     active_experts: int
-    # Those that its own quantization config covers.
+    # The parameters that the model's own quantization config covers.
     quantized_parameters: int
     # None where a pass on the meta device does not show it.
     cache: tuple[CacheTensors, ...] | None
     # What state-space and linear-attention layers keep for a sequence of any length.
     state_bytes: int
-    # With the family's defaults filled in.
+    # The dimensions, with the family's defaults filled in.
     shape: Architecture | None
     context_tokens: int | None
-    # Layouts are worked out from the rest. Older run folders do not have it.
+    # Layouts are worked out from the fields below, which older run folders do not have.
     layer_kinds: tuple[LayerKind, ...] = ()
     # Outside the layers, and without an output layer that has weights of its own.
     embedding_parameters: int = 0

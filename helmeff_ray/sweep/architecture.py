@@ -33,12 +33,12 @@ class Architecture:
 
     @property
     def attention_parameters(self) -> int:
-        """In one layer."""
+        """The attention parameters of one layer."""
         return 2 * self.hidden * self.head_size * (self.heads + self.kv_heads)
 
     @property
     def expert_parameters(self) -> int:
-        """In one MLP of one layer."""
+        """The parameters of one MLP in one layer."""
         return (3 if self.gated_mlp else 2) * self.hidden * self.ffn
 
     @property

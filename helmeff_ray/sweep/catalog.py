@@ -8,7 +8,7 @@ from helmeff_ray.resources import shipped
 
 
 def open_models() -> dict[str, dict[str, Any]]:
-    """Those that an engine loads."""
+    """The catalog's entries that an engine loads."""
     entries = {}
     for file in sorted((shipped("conf") / "model").glob("*.yaml")):
         for name, entry in yaml.safe_load(file.read_text()).items():
@@ -18,5 +18,5 @@ def open_models() -> dict[str, dict[str, Any]]:
 
 
 def catalog() -> dict[str, dict[str, Any]]:
-    """Those that state their architecture."""
+    """The catalog's entries that state their architecture."""
     return {name: entry for name, entry in open_models().items() if "architecture" in entry}

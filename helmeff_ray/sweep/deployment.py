@@ -26,7 +26,7 @@ class Deployment:
     model_config: dict[str, Any] = field(default_factory=dict)
     inline_config: bool = False
     architecture: Architecture | None = None
-    # As transformers builds it, or why it cannot.
+    # The model's sizes as transformers builds it, or else why it cannot be sized.
     anatomy: Anatomy | None = None
     unsized: str | None = None
     # On a resume, the `Engine.settings` of the stored trials. The engine must run as they say.

@@ -40,9 +40,9 @@ class Sources(NamedTuple):
 
     # A model id's config.json. Raises OSError where it cannot be had.
     config_of: Callable[[str], dict[str, Any]]
-    # Raises Unsizable.
+    # Sizes a model from its config. Raises Unsizable.
     anatomy_of: Callable[[dict[str, Any]], Anatomy]
-    # By the name of an entry.
+    # The recordings to replay, by the entry's name.
     recordings: Mapping[str, Recording]
 
 

@@ -11,7 +11,7 @@ _SIZE = re.compile(r"(?<![a-z0-9])(?:(\d{1,3})(?: ?gi?b|[gcq])|(\d{2,3}))(?![a-z
 
 @dataclass(frozen=True)
 class Profile:
-    """Of a MIG slice."""
+    """The profile of a MIG slice."""
 
     compute_units: int
     units: int
@@ -25,7 +25,7 @@ class Profile:
 @dataclass(frozen=True)
 class GpuName:
     words: frozenset[str]
-    # The memory sizes that it states, but for a slice's own.
+    # The memory sizes that the name states, other than the slice's own.
     gigabytes: frozenset[int]
     profile: Profile | None
 

@@ -7,11 +7,11 @@ from helmeff_ray.sweep.gpu_names import GpuName, Profile, read_name
 
 @dataclass(frozen=True)
 class Gpu:
-    # Its first word is a type that `is_of_type` knows the card by.
+    # The first word of the name is the type that `is_of_type` matches.
     name: str
     memory_gib: float
     gigabytes_per_s: float
-    # Dense, without sparsity: in 16 bits on tensor cores, and in float32 without them.
+    # Dense rates, without sparsity: in 16 bits on tensor cores, and in float32 without them.
     teraflops: float
     teraflops_float32: float
     # How many slices MIG can cut it into.
@@ -43,7 +43,7 @@ GPUS = (
     Gpu("H100 NVL", 93, 3900, 835, 60, mig_units=7),
     Gpu("H100 PCIe", 79, 2000, 756, 51, mig_units=7),
     Gpu("H100", 79, 3350, 989, 67, mig_units=7),
-    # An H100 but for NVLink and float64.
+    # The H800 differs from the H100 only in NVLink and float64.
     Gpu("H800", 79, 3350, 989, 67),
     Gpu("H200 NVL", 140, 4800, 835, 60, mig_units=7),
     Gpu("H200", 140, 4800, 989, 67, mig_units=7),
@@ -54,7 +54,7 @@ GPUS = (
     Gpu("B300", 269, 7700, 2250, 75, mig_units=7),
     Gpu("MI300X", 192, 5300, 1307, 163.4),
     Gpu("MI325X", 256, 6000, 1307, 163.4),
-    # With sums in float32, as PyTorch makes them.
+    # The rate with float32 accumulation, which PyTorch uses.
     Gpu("RTX-4090", 24, 1008, 165.2, 82.6),
     Gpu("RTX-5090", 31, 1792, 209.5, 104.8),
     Gpu("RTX-6000-Ada", 48, 960, 364, 91.1),
@@ -64,7 +64,7 @@ GPUS = (
 )
 # Made for one site, with no datasheet: the rates are the 40 GB card's.
 _A100_64GB = Gpu("A100 64GB (speed assumed)", 64, 1555, 312, 19.5, speed_is_assumed=True)
-# Slower cards, which would otherwise pass for one of those.
+# Slower cards, whose names would otherwise match one of the known cards.
 _NAMESAKES = ("H800 PCIe", "H800 NVL", "H100 CNX", "B200 PCIe", "B200 NVL", "RTX Laptop", "RTX D", "RTX Max-Q")
 # NVML names a GH200 after the memory of its CPU.
 _GRACE_GIGABYTES = {120, 240, 480}
@@ -112,7 +112,7 @@ def _is_sold_as(gib: float, gigabytes: int) -> bool:
 
 
 def _cards(name: GpuName) -> list[Gpu]:
-    """Those that the name may mean, the likeliest first."""
+    """The cards that the name may mean, the likeliest first."""
     cards = [
         gpu
         for gpu in GPUS
@@ -122,7 +122,7 @@ def _cards(name: GpuName) -> list[Gpu]:
 
 
 def _slice_of(cards: list[Gpu], profile: Profile) -> Gpu | None:
-    """Of the first card that has such a slice."""
+    """The slice with this profile, cut from the first card that has one."""
     for card in cards:
         for share in _MEMORY_SHARES.get(card.mig_units, {}).get(profile.units, ()):
             if _is_sold_as(share * card.memory_gib, profile.gigabytes):

@@ -18,7 +18,7 @@ _USABLE_SHARE = 0.85
 # vLLM's and SGLang's options that cap the engine's share of a GPU, and the margin that tp=auto keeps under such a cap.
 _SHARE_OPTIONS = ("gpu_memory_utilization", "device_memory_utilization", "mem_fraction_static")
 _MARGIN_UNDER_CAP = 0.05
-# What a model is moved to when its own backend runs on one device.
+# The backend to suggest for a model whose own backend runs on only one device.
 _PARALLEL_BACKEND = "vllm"
 
 

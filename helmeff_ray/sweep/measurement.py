@@ -14,10 +14,10 @@ class Status(StrEnum):
     # Its worker died, or nothing answered in time.
     CRASHED = "crashed"
     TIMEOUT = "timeout"
-    # Of an engine.
+    # Only an engine ends with these.
     OUT_OF_MEMORY = "out_of_memory"
     ERROR = "error"
-    # Of an endpoint; docs/apis.md says what each means for the next request.
+    # Only an endpoint ends with these; docs/apis.md says what each means for the next request.
     REFUSED = "refused"
     TLS_ERROR = "tls_error"
     REJECTED = "rejected"

@@ -37,7 +37,7 @@ class Footprint:
 
     @property
     def weight_bytes(self) -> int:
-        """On the GPU that holds most."""
+        """The weights on the GPU that holds the most."""
         return round(max(stage.weight_bytes for stage in self.stages))
 
     def bytes_for(self, cell: Cell) -> int:
@@ -51,7 +51,7 @@ class Footprint:
         )
 
     def _cache_bytes(self, kind: LayerKind, tokens: int) -> float:
-        """Of one sequence in one layer."""
+        """The KV cache of one sequence in one layer."""
         tp, dcp = self.parallelism.attention_tp, self.parallelism.dcp
         values = sum(tensors.values(tokens, tp) for tensors in kind.cache) / dcp
         return values * self.bytes_per_cached_value + kind.state_bytes / tp
@@ -123,10 +123,10 @@ def known_footprint(target: Target, parallelism: Parallelism | None = None) -> F
 
 
 class ModelSize(NamedTuple):
-    """Of one whole copy, whatever its layout."""
+    """The size of one whole copy of the model, whatever its layout."""
 
     weight_bytes: int
-    # Of a sequence that has not yet filled a window.
+    # This holds until a sequence fills a sliding window.
     kv_bytes_per_token: int
 
 

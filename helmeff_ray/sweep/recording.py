@@ -32,7 +32,7 @@ class Recording:
         row = chance.choice(self.cells[cell])
         recorded_spread = (row.runtime_std_s or 0) / row.runtime_s
         spread = math.hypot(recorded_spread, self.noise)
-        factor = chance.lognormvariate(-(spread**2) / 2, spread)  # Its mean is 1.
+        factor = chance.lognormvariate(-(spread**2) / 2, spread)  # The factor's mean is 1.
         return Measurement(
             Status.OK,
             prompt_tokens=cell.prompt_tokens,

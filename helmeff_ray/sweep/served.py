@@ -18,10 +18,10 @@ _NOT_STARTED = "http://127.0.0.1/v1"
 @dataclass(frozen=True)
 class Served:
     server: str
-    # Empty for a preset.
+    # The user's own command. Empty for a preset.
     command: tuple[str, ...]
     dialect: str
-    # Its URL is known once it runs.
+    # The endpoint's URL is known only once the server runs.
     endpoint: Endpoint
     model_name: str
     # None for the Python that runs the sweep.
@@ -63,11 +63,11 @@ def as_served(name: str, model: Model, config: Config) -> tuple[Model, Served | 
     server = OWN_COMMAND if command else str(serve)
     dialect = own_dialects[0] if own_dialects else _DEFAULT_DIALECT
     endpoint = endpoint_of(model.model_copy(update={"url": _NOT_STARTED}), dialects()[dialect])
-    # It has a key of its own, and costs its GPUs and not its tokens.
+    # The server gets a key of its own, and is priced by its GPUs and not by its tokens.
     endpoint = replace(endpoint, key_variables=(), key_required=False, optional=False, price=None)
     changes: dict[str, object] = {"backend": (server,)}
     if model.id and model.id.lower().endswith(".gguf"):
-        changes["id"] = str(Path(model.id).expanduser().absolute())  # Workers start elsewhere.
+        changes["id"] = str(Path(model.id).expanduser().absolute())  # Workers start in another folder.
     model_name = str(changes.get("id") or model.id or name) if command else name
     served = Served(server, command, dialect, endpoint, model_name, model.python and _program(model.python))
     return model.model_copy(update=changes), served

@@ -67,7 +67,7 @@ def _engine_problems(target: Target, spec: EngineSpec) -> Iterator[str]:
     yield from spec.option_problems(target)
     if problem := target.parallelism.option_problem:
         yield problem
-    if target.error is not None:  # Its config could not be had.
+    if target.error is not None:  # The model's config could not be fetched.
         return
     if spec.random_weights_only and target.weights == "pretrained":
         yield f"the {spec.name} backend runs random weights only"

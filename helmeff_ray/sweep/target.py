@@ -22,11 +22,11 @@ class Target(Deployment):
     cells: tuple[Cell, ...] = ()
     # Cells that are left out, by reason.
     skipped: dict[str, list[Cell]] = field(default_factory=dict)
-    # Those of the reasons under which another cell is measured in their place.
+    # The reasons in `skipped` for which another cell is measured instead.
     adapted: tuple[str, ...] = ()
     # Why the target cannot be loaded, where that is known beforehand.
     error: str | None = None
-    # Why it is left out, which is no failure.
+    # Why the target is left out on purpose, which is not a failure.
     skip_reason: str | None = None
     endpoint: Endpoint | None = None
     recording: Recording | None = None
@@ -81,7 +81,7 @@ class Target(Deployment):
 
     @property
     def ranks(self) -> int:
-        """One per GPU."""
+        """The number of ranks, one for each GPU."""
         return self.tp * self.pp * self.parallelism.dp if self.runs_engine else 0
 
     @property

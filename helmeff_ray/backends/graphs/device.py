@@ -69,7 +69,7 @@ class CudaGraph:
             result = work()
             self._ended.record()
         except BaseException:
-            with contextlib.suppress(RuntimeError):  # It only says that the recording was spoilt, and not by what.
+            with contextlib.suppress(RuntimeError):  # This error only says that the capture failed, and not why.
                 self._graph.capture_end()
             raise
         self._graph.capture_end()

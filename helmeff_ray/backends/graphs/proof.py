@@ -32,7 +32,7 @@ def prove_replay(device: GraphDevice, eager: Loop, recordable: Loop, prompts: to
         if not error <= _TOLERANCE:
             raise ReplayDiffers(f"step {number} of a replay differs from the eager loop by {error:.0%}")
         if not torch.equal(replayed.tokens, reference.tokens):
-            return  # A near tie fell the other way, so the later steps are of another text.
+            return  # A near tie chose another token, so the later steps cannot be compared.
 
 
 def _relative_error(replayed: Step, reference: Step) -> float:

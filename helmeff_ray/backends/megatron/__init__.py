@@ -55,6 +55,6 @@ SPEC = EngineSpec(
     expected_settings=graphs_as_wanted,
     stack_settings=("cuda_graphs", "layers"),
     fast_path_settings=("layers",),
-    # It then draws whole matrices and splits them.
+    # With this option, Megatron initializes whole matrices and then splits them among the ranks.
     same_weights_options={"use_cpu_initialization": True},
 )

@@ -16,7 +16,7 @@ from helmeff_ray.backends.torch_backend import TorchBackend
 from helmeff_ray.backends.torch_loop import Step, choose_tokens
 from helmeff_ray.sweep.target import Target
 
-# A backstop. The driver's trial timeout normally ends a stuck group first.
+# This is a backstop: the driver's trial timeout normally ends a stuck group first.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
 # Rounding in 16 bits stays far below this relative error; a wrong cache is near 1.
 _CACHE_TOLERANCE = 0.2
@@ -56,7 +56,7 @@ class MegatronBackend(TorchBackend):
         if self._layers is Layers.TRANSFORMER_ENGINE:
             self._libraries.append("transformer-engine")
         else:
-            torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for every new length.
+            torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention would build a plan for every new length.
         self._check_cache()
 
     def describe(self) -> Engine:
@@ -130,7 +130,7 @@ class MegatronBackend(TorchBackend):
                 )
 
     def close(self) -> None:
-        super().close()  # First, since NCCL waits for every graph that holds one of its collectives.
+        super().close()  # Graphs go first, since NCCL waits for any that holds one of its collectives.
         del self.model
         self._ranks.destroy_model_parallel()
         dist.destroy_process_group()

@@ -28,7 +28,7 @@ def launch(site: Site) -> Launch:
         "master_port": seat.master_port,
         "key": target.served.key,
     }
-    # Other braces, such as JSON's, stay.
+    # Braces that are not a known placeholder, such as those of JSON, are left as they are.
     words = [re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), word) for word in command]
     return Launch(
         [*words, *as_flags(target.options_for_engine)],

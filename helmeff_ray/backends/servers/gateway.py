@@ -48,7 +48,7 @@ class Gateway:
             await asyncio.gather(_copy(from_client, to_server), _copy(from_server, to_client))
 
     def _has_key(self, head: bytes) -> bool:
-        """In any header, since each dialect has its own."""
+        """The key may be in any header, since each dialect uses its own."""
         values = (line.partition(b":")[2].strip().removeprefix(b"Bearer ") for line in head.split(b"\r\n")[1:])
         return any(hmac.compare_digest(value, self._key) for value in values)
 

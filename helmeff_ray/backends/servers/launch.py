@@ -21,7 +21,7 @@ class Site:
     host: str
     port: int
     node_rank: int
-    # What requests call its model.
+    # The model name that requests must use.
     model_name: str
     # For a spec with `packages`: the Python that has them, and their versions there.
     python: str = ""
@@ -29,7 +29,7 @@ class Site:
 
 
 class Report(NamedTuple):
-    """What a healthy server says that it took."""
+    """The settings and limits that a running server reports."""
 
     # These replace the `Engine.settings` that were expected.
     settings: dict[str, Any]
@@ -49,7 +49,7 @@ class Launch:
     # Those that must hold its key, beside KEY_VARIABLE. A command line would show it to every user of the node.
     key_variables: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)
-    # Called with its origin and key.
+    # Asks the running server for its report, given its origin and API key.
     report: Callable[[str, str], Report] = _nothing_to_report
 
 

@@ -14,7 +14,7 @@ _MOST_BYTES = 2**24
 
 
 class Page(NamedTuple):
-    # 0 where nothing answered.
+    # The HTTP status, or 0 if the server did not answer.
     status: int
     text: str = ""
 
@@ -27,7 +27,7 @@ class Page(NamedTuple):
 
 
 class _NoRedirect(urllib.request.HTTPRedirectHandler):
-    """It would take the key along."""
+    """Following a redirect would send the API key to another address."""
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None

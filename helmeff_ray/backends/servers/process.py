@@ -58,7 +58,7 @@ class ServerProcess:
         return []
 
     def addresses(self, port: int) -> set[str]:
-        """Those on which it listens at this port."""
+        """The addresses on which the server listens at this port."""
         sockets: list[Any] = []
         # On Linux, ask the whole machine: a container's published port belongs to a daemon, and not to our child.
         for owner in [psutil] if psutil.LINUX else self._family():
@@ -76,7 +76,7 @@ class ServerProcess:
         deadline = time.monotonic() + _DEATH_S
         for process in family:
             with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()  # It may have left the group.
+                process.kill()  # The process may have left its group.
                 while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.05)
         self._process.communicate()

@@ -25,7 +25,7 @@ from helmeff_ray.network import no_proxy_variables
 from helmeff_ray.sweep.target import Target
 
 _LOOPBACK = "127.0.0.1"
-# A line of its log that begins so becomes the target's caveat.
+# A log line that matches this becomes the target's caveat.
 _CAVEAT = re.compile(r"timing caveat: (.+)")
 _NO_SUCH_PAGE = (404, 405, 501)
 # Listing a machine's sockets takes too long to do at every poll.
@@ -44,11 +44,11 @@ class Ready:
 
 @dataclass(frozen=True)
 class ServerState:
-    # Since the last call.
+    # What the server has printed since the last poll.
     output: str = ""
     exit_code: int | None = None
     ready: Ready | None = None
-    # Why it was stopped, where that was our doing.
+    # Why we stopped the server, if we did.
     refusal: str | None = None
 
 

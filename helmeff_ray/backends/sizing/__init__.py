@@ -25,7 +25,7 @@ def _shipped_sizes() -> dict[str, Any]:
 
 
 def anatomy_of(fields: Mapping[str, Any]) -> Anatomy:
-    """From the fields of a config.json. Raises Unsizable."""
+    """Sizes a model from the fields of its config.json. Raises Unsizable."""
     if not isinstance(fields.get("model_type"), str):
         raise Unsizable("its config names no model_type")
     found = _shipped_sizes().get(fingerprint(fields))
@@ -36,7 +36,7 @@ def anatomy_of(fields: Mapping[str, Any]) -> Anatomy:
 
 
 def dissected(fields: Mapping[str, Any]) -> Any:
-    """As JSON."""
+    """The model's anatomy, as JSON."""
     from helmeff_ray.backends.sizing.meta_device import dissect
 
     return ANATOMY.dump_python(dissect(fields), mode="json")

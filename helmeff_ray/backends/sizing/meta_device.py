@@ -18,7 +18,7 @@ from helmeff_ray.sweep.architecture import context_limit, read_architecture
 _TOKENS = 13
 # Building takes about 20 ms a layer.
 _MOST_LAYERS = 1024
-# A config can name code to fetch in these.
+# These fields of a config can name code that transformers would download.
 _IMPLEMENTATION_FIELDS = ("attn_implementation", "_attn_implementation", "experts_implementation", "auto_map")
 _TEXT_CONFIG_FIELDS = ("text_config", "llm_config", "language_config")
 _STATE_HEAD_FIELDS = (
@@ -131,7 +131,7 @@ def _caches_of(model: Any) -> list[LayerCache] | None:
         with torch.no_grad():
             outputs = model(**inputs, use_cache=True)
         cache = next(value for value in outputs.values() if isinstance(value, transformers.Cache))
-    except Exception:  # Some families read a value on the way, and a meta tensor has none.
+    except Exception:  # Some families read a tensor's value in `forward`, and a meta tensor has none.
         return None
     caches = []
     for layer in getattr(cache, "self_attention_cache", cache).layers:
@@ -140,7 +140,7 @@ def _caches_of(model: Any) -> list[LayerCache] | None:
             if name in ("keys", "values"):
                 _, heads, _, width = tensor.shape
                 growing.append(CacheTensors(1, heads, width, getattr(layer, "sliding_window", None)))
-            elif tensor.numel() == 0:  # It begins to grow only later, as a compressed cache does.
+            elif tensor.numel() == 0:  # This cache starts to grow only later, as a compressed one does.
                 return None
             elif _TOKENS in tensor.shape:
                 growing.append(CacheTensors(1, 1, tensor.numel() // _TOKENS))

@@ -82,7 +82,7 @@ class Weights:
             width //= 2
         found = Matrices("attention", weight.numel(), "inputs" if by_inputs else "outputs", width)
         if "experts" in parts[:-1]:
-            # They are one tensor, or a list of modules.
+            # The experts are one tensor, or a list of modules.
             owner = self._model.get_submodule(name.partition(".experts.")[0] + ".experts") if weight.ndim == 2 else None
             self.experts = max(self.experts, len(weight) if owner is None else len(list(owner.children())))
             return replace(found, part="experts")

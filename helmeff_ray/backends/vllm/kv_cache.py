@@ -17,7 +17,7 @@ class Group:
     block_tokens: int
     # What one sequence holds at most: less than its length takes, under a sliding window or in a state-space layer.
     most_blocks: int
-    # What it still holds once it decodes; None if that is all of its length.
+    # How many tokens a sequence still holds once it decodes, or None if it holds them all.
     window_tokens: int | None = None
 
     def blocks(self, sequences: int, tokens: int, tokens_in_flight: int) -> int:
@@ -34,7 +34,7 @@ class KvCache:
     blocks: int
     groups: list[Group]
     tokens_in_flight: int
-    # On each GPU.
+    # The size of the cache on each GPU.
     size_bytes: int
     longest_sequence: int
     most_sequences: int

@@ -49,7 +49,7 @@ def model_options(target: Target, seat: Seat) -> dict[str, Any]:
         "dtype": target.dtype,
         "tensor_parallel_size": target.tp,
         "pipeline_parallel_size": target.pp,
-        # Left unnamed, it becomes "ray" inside any placement group.
+        # If this is not set, vLLM chooses "ray" inside any placement group.
         "distributed_executor_backend": "mp" if target.ranks > 1 else "uni",
         "max_model_len": _max_model_len(target),
         # The model's own generation_config.json could change sampling or cap the output.
@@ -62,7 +62,7 @@ def model_options(target: Target, seat: Seat) -> dict[str, Any]:
 
 
 def engine_options(target: Target, seat: Seat) -> dict[str, Any]:
-    """For the engine in this process."""
+    """The options of the in-process engine."""
     options = model_options(target, seat) | {"skip_tokenizer_init": True, "enable_prefix_caching": False}
     if seat.nodes > 1:
         options["distributed_executor_backend"] = "ray"
@@ -101,7 +101,7 @@ def _max_model_len(target: Target) -> int | None:
 
 def _with_graphed_prefill(target: Target, options: dict[str, Any]) -> dict[str, Any]:
     compilation = options.get("compilation_config") or {}
-    if isinstance(compilation, int):  # vLLM's short form.
+    if isinstance(compilation, int):  # vLLM takes a number as short for the compilation mode.
         compilation = {"mode": compilation}
     if compilation.keys() & _GRAPH_SIZE_OPTIONS:
         return compilation

@@ -15,7 +15,7 @@ _MOST_ALTERNATIVES = 256
 
 class Card(NamedTuple):
     gpu: Gpu
-    # The smaller card that the same words could bring.
+    # A card with less memory that the same Slurm settings could also give the job.
     smaller: Gpu | None = None
 
 

@@ -35,7 +35,7 @@ def check_job(config: Config, targets: Sequence[Target]) -> None:
         raise InputError("submit runs the sweep on Ray; leave cluster.executor out, or write your own sbatch script.")
     if cluster.address:
         raise InputError("submit starts a Ray cluster of its own; leave cluster.address out.")
-    if not (slurm.container or slurm.python or pyxis.is_used(slurm)):  # Otherwise the job's environment is another.
+    if not (slurm.container or slurm.python or pyxis.is_used(slurm)):  # Otherwise the job runs in another environment.
         for backend in backends_of_this_python(targets):
             require_installed(backend)
     if config.prompts.path:
@@ -70,7 +70,7 @@ def _gpu_bytes(request: Request, cluster: Cluster, wanted: str | None, cards: Se
 
 
 def _cards(request: Request, wanted: Sequence[str], also_wanted: Sequence[str]) -> list[Card]:
-    """Those that the sweep could run on. Empty if they are unknown."""
+    """The cards that the sweep could run on. Empty if they are unknown."""
     cards = possible_cards(request.gpu_types, request.constraint, wanted)
     if not cards and not request.gpu_types:
         return possible_cards(wanted, request.constraint, ())

@@ -36,7 +36,7 @@ _OF_THE_SITE = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|CLUSTERS|ACCOUNT|HINT|MP
 @dataclass(frozen=True)
 class Job:
     job_id: str
-    # Set where --clusters sent it elsewhere. Each cluster numbers its own jobs.
+    # The cluster that --clusters chose, if any. Each cluster numbers its own jobs.
     cluster: str | None = None
 
     @property
@@ -112,7 +112,7 @@ def follow(job: Job, log_file: Path, offset: int) -> JobState | None:
         try:
             state = job_state(job)
             ended, news = state is None or state.ended, str(state or "no longer known to Slurm")
-        except InputError as error:  # Controllers restart; the job goes on.
+        except InputError as error:  # The controller may be restarting while the job goes on.
             ended, news = False, str(error)
         if log_file.exists():
             with log_file.open("rb") as file:

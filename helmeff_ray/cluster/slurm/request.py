@@ -10,7 +10,7 @@ from helmeff_ray.errors import InputError
 _CPUS_PER_GPU = 4
 _MOST = 65536
 _GPU_OPTIONS = ("--gpus", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
-# These list other resources too.
+# These options list other resources besides GPUs.
 _LIST_OPTIONS = ("--gres", "--tres-per-task")
 _LISTED_GPU = re.compile(r"(?:gres[/:])?gpu(?:[:=](.*))?")
 _MEMORY_OPTIONS = {"--mem", "--mem-per-cpu", "--mem-per-gpu"}
@@ -23,7 +23,7 @@ Options = dict[str, str | None]
 class Request:
     # Every directive about resources, and then the user's others.
     options: tuple[str, ...]
-    # On each node. Where Slurm divides a total, this is the evenest way.
+    # These counts are for each node. A total is divided as evenly as possible.
     gpus: tuple[int, ...]
     gpu_types: tuple[str, ...]
     constraint: str | None

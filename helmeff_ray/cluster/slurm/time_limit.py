@@ -8,7 +8,7 @@ from helmeff_ray.analysis.estimates.durations import Basis
 from helmeff_ray.cluster.slurm.request import request_of
 from helmeff_ray.config.slurm import Slurm
 
-# Judgements. A job that runs over is requeued and resumes, so they need not be safe.
+# These margins are judgements. A job that runs over is requeued and resumes, so they need not be generous.
 _CLUSTER_START_S = 120
 _SAFETY = {Basis.EARLIER_RUN: 1.3, Basis.CALIBRATION: 1.5, Basis.DATASHEET: 2.5, Basis.STAGES: 2.0, Basis.SCORING: 4.0}
 # In simulation, placing the catalog's targets took 1.14 times as long as a perfect packing.
