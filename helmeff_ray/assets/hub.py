@@ -82,7 +82,7 @@ def _download(model_id: str, part: Part) -> Path:
         os.environ.update(no_proxy_variables(urlsplit(mirror).hostname or ""))
     if part == "config":
         folder = Path(hf_hub_download(model_id, "config.json")).parent
-        with contextlib.suppress(HfHubHTTPError, EntryNotFoundError):  # Few models have it.
+        with contextlib.suppress(HfHubHTTPError, EntryNotFoundError):  # Few models have this file.
             hf_hub_download(model_id, _QUANTIZATION_FILE)
         return folder
     files = [name for name in list_repo_files(model_id) if "/" not in name]

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from helmeff_ray.backends.graphs.cache import ChainCache
+from helmeff_ray.backends.graphs.cache import ChainCache, prove_replay
 from helmeff_ray.backends.graphs.device import CudaDevice, GraphDevice
-from helmeff_ray.backends.graphs.proof import prove_replay
 from helmeff_ray.backends.graphs.shapes import shape_of
 from helmeff_ray.backends.protocol import Generation, Seat
 from helmeff_ray.backends.torch_loop import Step, TokenClock

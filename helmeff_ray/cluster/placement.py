@@ -133,7 +133,7 @@ class Placer:
         shapes = {request: self.shape(request.target) for request in self._queue if not request.granted.done()}
         fitting = {request: shape for request, shape in shapes.items() if shape}
         for request in fitting:
-            request.drop_demand()  # Ray meets it once the cluster has grown, and it then holds the new GPUs.
+            request.drop_demand()  # Once the cluster has grown, that group would hold the new GPUs.
             if any(self._held.values()):
                 request.since = now  # Waiting behind our own targets is not waiting for the cluster.
         for request, chosen in assign(list(fitting.items()), capacity, free, self._cluster.whole_nodes):

@@ -1,4 +1,4 @@
-"""Compose a sweep with Hydra, apply the user's words and validate the result."""
+"""Compose a sweep with Hydra, apply the user's overrides and validate the result."""
 
 import contextlib
 import functools
@@ -17,28 +17,27 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from helmeff_ray.config.clones import detach_clones, fill_clones
-from helmeff_ray.config.providers import with_provider
-from helmeff_ray.config.run_spec import read_run_specs
+from helmeff_ray.arguments import flag
+from helmeff_ray.config.entries import detach_clones, fill_clones, with_provider
+from helmeff_ray.config.overrides import Overrides, is_text_key, parse_value, read_run_specs, split_overrides
 from helmeff_ray.config.schema import Config, KnownBackends
 from helmeff_ray.config.secrets import refuse_secrets, secrets_as_references
-from helmeff_ray.config.user_files import stage
 from helmeff_ray.config.validate import validate
-from helmeff_ray.config.words import Words, is_text_key, parse_value, split_words
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.resources import config_groups, shipped
+from helmeff_ray.textfile import read_text
 
 log = logging.getLogger(__name__)
 
 _NUMBERS = re.compile(r"true|false|\[?-?\d[\d_.,e -]*\]?", re.IGNORECASE)
 
 
-def compose_config(words: Iterable[str], config_dir: str | Path | None, backends: KnownBackends) -> Config:
+def compose_config(overrides: Iterable[str], config_dir: str | Path | None, backends: KnownBackends) -> Config:
     options = config_groups()
-    split = split_words(words, options)
+    split = split_overrides(overrides, options)
     with tempfile.TemporaryDirectory(prefix="helmeff-conf-") as staging, _own_hydra():
         if config_dir is not None:
-            for group, names in stage(Path(config_dir).expanduser(), Path(staging)).items():
+            for group, names in _stage_user_files(Path(config_dir).expanduser(), Path(staging)).items():
                 options[group] += names
         try:
             tree = _Composer(options, staging, backends).compose(split)
@@ -103,8 +102,8 @@ class _Composer:
         self._search_path = f"hydra.searchpath=['file://{staging}']"
         self._preset = functools.cache(functools.partial(self._file, "provider"))
 
-    def compose(self, words: Words) -> dict[str, Any]:
-        choices = dict(words.choices)
+    def compose(self, overrides: Overrides) -> dict[str, Any]:
+        choices = dict(overrides.choices)
         if "provider" in choices:
             raise InputError("A provider belongs to a model: write model.NAME.provider, as in model.api.provider.")
         (sweep,) = choices.pop("sweep", ["quick"])
@@ -117,24 +116,24 @@ class _Composer:
         for group, (name,) in choices.items():
             chosen = self._file(group, name)
             tree[group] = chosen if group == "grid" else OmegaConf.merge(tree.get(group, {}), chosen)
-        if words.run_specs:
-            tree.grid, tokenizer = read_run_specs(words.run_specs)
+        if overrides.run_specs:
+            tree.grid, tokenizer = read_run_specs(overrides.run_specs)
             for entry in (tree.get("model") or {}).values() if tokenizer else ():
                 entry.tokenizer = tokenizer
-        for key, value in _with_whole_prices(words.values).items():
+        for key, value in _with_whole_prices(overrides.values).items():
             detach_clones(tree.get("model"))
             OmegaConf.update(tree, key, value, force_add=True)
         detach_clones(tree.get("model"))
         if isinstance(tree.get("model"), DictConfig):
             fill_clones(tree.model, self._catalog_entry, self._preset)
-        for key in words.removals:
+        for key in overrides.removals:
             parent, _, leaf = key.rpartition(".")
             node = OmegaConf.select(tree, parent)
             if not isinstance(node, DictConfig) or leaf not in node:
                 raise InputError(f"~{key}: this sweep does not set {key}.")
             del node[leaf]
         if isinstance(tree.get("model"), DictConfig):
-            if len(tree.model) > 1 and tree.model.get("api") == {"url": None}:  # A sweep's own, which nobody filled in.
+            if len(tree.model) > 1 and tree.model.get("api") == {"url": None}:  # An unused placeholder.
                 del tree.model["api"]
             for name in list(tree.model):
                 tree.model[name] = with_provider(tree.model[name], self._preset, self._backends)
@@ -179,3 +178,34 @@ class _Composer:
                     raise InputError(f"Two models would be named {key}. Name one yourself: model.NAME.id={name}")
                 models[key] = {"id": name}
         return models
+
+
+def _stage_user_files(config_dir: Path, staging: Path) -> dict[str, list[str]]:
+    """Write each group's files under `staging` as UTF-8 .yaml, and return their names by group."""
+    if not config_dir.is_dir():
+        raise InputError(f"{flag('--config-dir')}: there is no folder {config_dir}.")
+    groups = config_groups()
+    found: dict[str, list[str]] = {}
+    for group, built_in in groups.items():
+        for file in sorted((config_dir / group).glob("*.y*ml")):
+            if file.stem in built_in:
+                raise InputError(f"{file} has the name of a built-in {group}, which would win silently. Rename it.")
+            copy = staging / group / f"{file.stem}.yaml"
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_text(_quote_clock_times(read_text(file)), encoding="utf-8")
+            found.setdefault(group, []).append(file.stem)
+    if not found:
+        raise InputError(f"{flag('--config-dir')}: {config_dir} has no YAML file in any of {'/, '.join(groups)}/.")
+    return found
+
+
+def _quote_clock_times(text: str) -> str:
+    """YAML 1.1 reads an unquoted 12:00:00 as the integer 43200."""
+    try:
+        tokens = [token for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken) and token.plain]
+    except yaml.YAMLError:
+        return text  # Hydra reports the mistake if this file is used.
+    for token in reversed(tokens):
+        if re.fullmatch(r"\d+(:\d+)+", token.value):
+            text = f"{text[: token.start_mark.index]}'{token.value}'{text[token.end_mark.index :]}"
+    return text

@@ -1,10 +1,12 @@
 """A model with its layout and engine options: the part of a target to which an engine's spec applies its rules."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
+
+Weights = Literal["pretrained", "random"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Deployment:
     auto_layout: bool = False
     spread_stages: bool = False
     dtype: str = "auto"
-    weights: str = "random"
+    weights: Weights = "random"
     tokenizer: str | None = None
     engine: dict[str, Any] = field(default_factory=dict)
     # The fields of config.json, and whether they came from the sweep's config rather than from `id`.

@@ -12,6 +12,7 @@ from helmeff_ray.specs import DialectSpec, EngineSpec, ReplaySpec
 from helmeff_ray.sweep.anatomy import Anatomy, Unsizable
 from helmeff_ray.sweep.architecture import context_limit, read_architecture
 from helmeff_ray.sweep.cells import Cell, Fate, grid_cells
+from helmeff_ray.sweep.deployment import Weights
 from helmeff_ray.sweep.endpoint import endpoint_of, served_as
 from helmeff_ray.sweep.recording import Recording
 from helmeff_ray.sweep.served import Served, as_served
@@ -211,7 +212,7 @@ def _along_axes(shared: Target, model: Model) -> list[Target]:
     return targets
 
 
-def _weights(shared: Target, model: Model, backend: str) -> str:
+def _weights(shared: Target, model: Model, backend: str) -> Weights:
     if model.weights != "auto":
         return model.weights
     spec = spec_of(backend)

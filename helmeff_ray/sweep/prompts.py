@@ -35,17 +35,17 @@ class PromptMaker:
     def prompts(self, trial: Trial) -> list[list[int]]:
         length = trial.cell.prompt_tokens
         room = max(0, length - len(self.prefix) - len(self.suffix))
-        chance = random.Random(f"{self.seed}/{trial.serial}")
+        rng = random.Random(f"{self.seed}/{trial.serial}")
         rows = range(trial.cell.batch_size)
         if self.instances:
             bodies = [self._instance(length, room, (trial.repeat or 0) * len(rows) + row) for row in rows]
         else:
-            bodies = [self._fresh(room, chance) for _ in rows]
+            bodies = [self._fresh(room, rng) for _ in rows]
         return [[*self.prefix, *body, *self.suffix][:length] for body in bodies]
 
-    def _fresh(self, room: int, chance: random.Random) -> list[int]:
-        opening = chance.choices(self.ordinary, k=min(room, OPENING_TOKENS) if self.prose else room)
-        return opening + self._window(chance.randrange(len(self.prose) or 1), room - len(opening))
+    def _fresh(self, room: int, rng: random.Random) -> list[int]:
+        opening = rng.choices(self.ordinary, k=min(room, OPENING_TOKENS) if self.prose else room)
+        return opening + self._window(rng.randrange(len(self.prose) or 1), room - len(opening))
 
     def _instance(self, length: int, room: int, index: int) -> list[int]:
         """HELM's own text, cut or continued where this tokenizer counts it differently."""

@@ -28,11 +28,11 @@ class Recording:
     # The relative standard deviation of noise that is added to the recorded spread.
     noise: float = 0.0
 
-    def draw(self, cell: Cell, chance: random.Random) -> Measurement:
-        row = chance.choice(self.cells[cell])
+    def draw(self, cell: Cell, rng: random.Random) -> Measurement:
+        row = rng.choice(self.cells[cell])
         recorded_spread = (row.runtime_std_s or 0) / row.runtime_s
         spread = math.hypot(recorded_spread, self.noise)
-        factor = chance.lognormvariate(-(spread**2) / 2, spread)  # The factor's mean is 1.
+        factor = rng.lognormvariate(-(spread**2) / 2, spread)  # The factor's mean is 1.
         return Measurement(
             Status.OK,
             prompt_tokens=cell.prompt_tokens,

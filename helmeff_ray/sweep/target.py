@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal, cast
 
 from helmeff_ray.config.prices import Training
 from helmeff_ray.registry import spec_of
@@ -14,6 +14,9 @@ from helmeff_ray.sweep.endpoint import Endpoint
 from helmeff_ray.sweep.parallelism import Parallelism, of_unknown_engine
 from helmeff_ray.sweep.recording import Recording
 from helmeff_ray.sweep.served import Served
+
+# An engine alone on its devices, a shared endpoint, or a server that the sweep starts.
+Kind = Literal["idealized", "denoised", "served"]
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,9 @@ class Target(Deployment):
         return self.endpoint is None and self.recording is None
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Kind:
         if self.recording:
-            return str(self.recording.settings["kind"])
+            return cast(Kind, self.recording.settings["kind"])
         if self.served:
             return "served"
         return "denoised" if self.endpoint else "idealized"

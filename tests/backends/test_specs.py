@@ -53,11 +53,12 @@ def test_a_new_engine_or_dialect_is_one_module_and_one_line(tmp_path):
     package = shutil.copytree(ROOT / "helmeff_ray", tmp_path / "helmeff_ray")
     shutil.copytree(ROOT / "conf", tmp_path / "conf")
     (package / "backends/abacus.py").write_text(ENGINE)
-    (package / "backends/api/parley.py").write_text(DIALECT)
-    registry = (package / "registry.py").read_text()
+    (package / "backends/parley.py").write_text(DIALECT)
+    registry_file = tmp_path.joinpath(*shipped_specs.__module__.split(".")).with_suffix(".py")
+    registry = registry_file.read_text()
     registry = registry.replace("_ENGINES = (\n", '_ENGINES = (\n    "helmeff_ray.backends.abacus:SPEC",\n')
-    registry = registry.replace("_DIALECTS = (\n", '_DIALECTS = (\n    "helmeff_ray.backends.api.parley:SPEC",\n')
-    (package / "registry.py").write_text(registry)
+    registry = registry.replace("_DIALECTS = (\n", '_DIALECTS = (\n    "helmeff_ray.backends.parley:SPEC",\n')
+    registry_file.write_text(registry)
     with Provider() as provider:
         words = provider.words(f"model.api.url={provider.url}/parley", "model.beads.backend=abacus", "sampling=fixed")
         grid = ["grid.prompt_tokens=[8,64]", "grid.output_tokens=1", "sampling.repeats=3", "cluster.executor=local"]

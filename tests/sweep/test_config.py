@@ -58,6 +58,8 @@ def test_a_file_named_on_the_command_line_wins_over_the_sweep():
 
 
 BAD_WORDS = [
+    ("grid.concurrency=[1,4]", "load.concurrency"),
+    ("grid.extra=[{prompt_tokens:8,output_tokens:2,concurrency:2}]", "load.concurrency"),
     ("+sweep=ful", "Did you mean full?"),
     ("quick", "+sweep=NAME"),
     ("grid.prompt_token=5", "Did you mean prompt_tokens?"),

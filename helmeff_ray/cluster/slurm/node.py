@@ -197,11 +197,11 @@ def head(address: str, interface: str, deadline: float, sweep: list[str]) -> int
     with _ray([*role, f"--ray-client-server-port={_free_port(host)}"], host, interface) as check:
         _await_nodes(address, deadline, check)
         driver = _spawn([sys.executable, "-m", "helmeff_ray", *sweep, f"cluster.address={address}"])
-        patience = _GRACE_S
+        grace_left_s = _GRACE_S
         while driver.poll() is None:
             # After SIGTERM, Ray is gone and the driver may wait for it. Slurm's SIGKILL would leave our files behind.
-            patience -= 0.2 * (signal.SIGTERM in _stops)
-            if patience < 0:
+            grace_left_s -= 0.2 * (signal.SIGTERM in _stops)
+            if grace_left_s < 0:
                 driver.kill()
             elif _stops:
                 driver.send_signal(signal.SIGUSR1)  # Repeated, since a driver that is still starting ignores it.

@@ -1,4 +1,4 @@
-"""Fill in a model entry from its provider's preset."""
+"""Fill in a model entry from its provider's preset, or from the entry that it is `like`."""
 
 import re
 from collections.abc import Callable
@@ -8,12 +8,14 @@ from urllib.parse import SplitResult, urlsplit
 from omegaconf import DictConfig, OmegaConf
 
 from helmeff_ray.config.schema import KnownBackends
+from helmeff_ray.errors import InputError, suggest
 
 Presets = Callable[[str], DictConfig]
 
 # A URL on one of these hosts needs no `provider`.
 _HOSTS = {"api.openai.com": "openai", "api.anthropic.com": "anthropic", "generativelanguage.googleapis.com": "gemini"}
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_ANOTHER_ENTRY = re.compile(r"\$\{(?:model)?\.([\w+-]+)\}")
 
 
 def with_provider(entry: Any, presets: Presets, backends: KnownBackends) -> Any:
@@ -81,3 +83,35 @@ def _is_on_host_of(preset: DictConfig, url: SplitResult) -> bool:
     ports = {one.port or _DEFAULT_PORTS.get(one.scheme) for one in (own, url)}
     is_same_host = re.fullmatch(rf"([a-z\d-]+\.)?{re.escape(own.hostname)}", url.hostname or "")
     return bool(is_same_host) and url.scheme == own.scheme and len(ports) == 1
+
+
+def detach_clones(models: Any) -> None:
+    """An entry written as ${model.NAME} is that entry itself, so an override of it would change both."""
+    if isinstance(models, DictConfig):
+        for name, entry in OmegaConf.to_container(models).items():  # type: ignore[union-attr]
+            if isinstance(entry, str) and (other := _ANOTHER_ENTRY.fullmatch(entry)):
+                del models[name]
+                models[name] = {"like": other[1]}
+
+
+def fill_clones(models: DictConfig, from_catalog: Callable[[str], Any], presets: Presets) -> None:
+    """`from_catalog` gives None for a name that it lacks."""
+
+    def whole(name: str, entry: Any, chain: tuple[str, ...]) -> Any:
+        if not (isinstance(entry, DictConfig) and "like" in entry):
+            return entry
+        own = entry.copy()
+        other = str(own.pop("like"))
+        if other in chain:
+            raise InputError(f"model.{name}.like goes in a circle: {' → '.join([*chain, other])}.")
+        original = models[other] if other in models else from_catalog(other)
+        if original is None:
+            known = map(str, models)
+            raise InputError(f"model.{name}.like: no {other} is in this sweep or the catalog. {suggest(other, known)}")
+        original = whole(other, original, (*chain, other))
+        return OmegaConf.merge(
+            without_provider_key(original, presets) if {"url", "provider"} & own.keys() else original, own
+        )
+
+    for key in list(models):
+        models[key] = whole(str(key), models[key], (str(key),))

@@ -1,4 +1,4 @@
-"""Split command-line words into choices of config files and values for keys."""
+"""Split the command line's overrides into choices of config files, values for keys and HELM's run specs."""
 
 import itertools
 import re
@@ -11,8 +11,7 @@ from hydra.errors import HydraException
 
 from helmeff_ray.config.command_secrets import holds_secret
 from helmeff_ray.config.fields import MAX_AXIS_VALUES
-from helmeff_ray.config.run_spec import PREFIX
-from helmeff_ray.errors import InputError
+from helmeff_ray.errors import InputError, suggest
 
 # The values of these keys stay text as typed: a path may hold a comma, and 007 is not 7.
 _TEXT_KEYS = re.compile(
@@ -22,10 +21,16 @@ _TEXT_KEYS = re.compile(
 )
 _MAY_HOLD_SECRETS = {"serve", "engine", "headers", "body"}
 _QUOTED = re.compile(r"""(['"]).*\1""", re.DOTALL)
+PREFIX = "synthetic_efficiency:"
+_AXES = {"num_prompt_tokens": "prompt_tokens", "num_output_tokens": "output_tokens"}
+_DEFAULT_SWEEP = {
+    "prompt_tokens": [1, 256, 512, 1024, 1536],
+    "output_tokens": [1, 2, 4, 8, 16, 32, 64],
+}
 
 
 @dataclass
-class Words:
+class Overrides:
     choices: dict[str, list[str]] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     removals: list[str] = field(default_factory=list)
@@ -36,8 +41,8 @@ def is_text_key(key: str) -> bool:
     return _TEXT_KEYS.fullmatch(key) is not None
 
 
-def split_words(words: Iterable[str], groups: Collection[str]) -> Words:
-    split = Words()
+def split_overrides(words: Iterable[str], groups: Collection[str]) -> Overrides:
+    split = Overrides()
     for word in words:
         key, equals, text = word.lstrip("+").partition("=")
         if word.startswith(PREFIX):
@@ -75,3 +80,28 @@ def parse_value(key: str, text: str) -> Any:
             return [parse_value(key, item.strip()) for item in text[1:-1].split(",")]
         shown = "" if _MAY_HOLD_SECRETS & set(key.split(".")) or holds_secret([text]) else f": {text}"
         raise InputError(f"Cannot read the value of {key}{shown}. Check its brackets and quotes.") from error
+
+
+def read_run_specs(specs: list[str]) -> tuple[dict[str, Any], str | None]:
+    """The grid of all their cells, and their tokenizer. `random` only tells HELM's repeats apart."""
+    blocks, tokenizers = [], set()
+    for spec in specs:
+        options = dict(option.partition("=")[::2] for option in spec.removeprefix(PREFIX).split(","))
+        for name in options.keys() - {*_AXES, "tokenizer", "random"}:
+            advice = (
+                "Choose models with an override of their own, model=NAME."
+                if "model" in name
+                else suggest(name, [*_AXES, "tokenizer"])
+            )
+            raise InputError(f"{spec}: cannot use {name!r}. {advice}")
+        block: dict[str, Any] = {}
+        for name, axis in _AXES.items():
+            value = options.get(name, "")
+            if not (value.isdecimal() or value == "default_sweep"):
+                raise InputError(f"{spec}: {name} takes a whole number, or default_sweep.")
+            block[axis] = int(value) if value.isdecimal() else _DEFAULT_SWEEP[axis]
+        blocks.append(block)
+        tokenizers.add(options.get("tokenizer", "default"))
+    if len(tokenizers) > 1:
+        raise InputError("The run specs of one sweep must name the same tokenizer.")
+    return blocks[0] | {"extra": blocks[1:]}, next(iter(tokenizers - {"default"}), None)
