@@ -89,8 +89,6 @@ class EngineSpec:
     expected_settings: Callable[[Deployment], dict[str, Any]] = _nothing_expected
     # The keys that describe the engine and not one model. Targets that differ in one are never pooled.
     stack_settings: tuple[str, ...] = ("cuda_graphs", "kv_cache_dtype", "quantization", "layers")
-    # For each key that was added after a release, its value in that release's runs. Without one they cannot resume.
-    earlier_settings: Mapping[str, Any] = field(default_factory=dict)
 
     # For `doctor`: the keys that it shows, and the options under which every layout draws the same random weights.
     fast_path_settings: tuple[str, ...] = ()

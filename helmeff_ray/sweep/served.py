@@ -76,7 +76,3 @@ def as_served(name: str, model: Model, config: Config) -> tuple[Model, Served | 
 def _program(path: str) -> str:
     """A bare name is looked up on the node. Links are kept, since a virtual environment's Python is one."""
     return os.path.abspath(os.path.expanduser(path)) if os.sep in path else path
-
-
-def backends_of_this_python(targets):  # type: ignore[no-untyped-def]
-    return list(dict.fromkeys(target.backend for target in targets if not (target.served and target.served.python)))

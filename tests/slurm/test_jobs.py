@@ -27,7 +27,7 @@ def test_a_real_model_on_both_nodes_into_an_awkward_path(slurm, tmp_path):
     result = slurm.helmeff("submit", *words, *TWO_NODES, "slurm.interface=eth0", "slurm.container=env A=1",
                            f"slurm.python={sys.executable}", "--wait")  # fmt: skip
     assert result.code == 0, result.err
-    assert "first token" in result.err and "first token" in (run / "slurm.log").read_text()
+    assert "TTFT" in result.err and "TTFT" in (run / "slurm.log").read_text()
     assert_each_trial_once(run, 12)
     assert {row["node"] for row in rows(run)} == {"n1", "n2"}
     assert [(node["cpus"], node["gpus"]) for node in manifest(run)["hardware"]] == [(1, 1)] * 2

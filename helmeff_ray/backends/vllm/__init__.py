@@ -74,7 +74,6 @@ SPEC = EngineSpec(
         "cuda_graphs", "kv_cache_dtype", "quantization", "platform", "max_num_batched_tokens", "sized_for",
         "graphed_prefill_tokens", "prefill_graphs", *_KERNEL_ADVICE,
     ),
-    earlier_settings={"sized_for": "grid", "graphed_prefill_tokens": None},
     fast_path_settings=("cuda_graph_mode", "graphed_prefill_tokens", *_KERNEL_ADVICE),
     fast_path_advice=_KERNEL_ADVICE,
 )  # fmt: skip
