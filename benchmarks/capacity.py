@@ -22,12 +22,12 @@ from helmeff_ray.serving.calibration.calibrate import calibrate
 from helmeff_ray.serving.calibration.evidence import JUDGED
 from helmeff_ray.serving.calibration.rows import StageRows
 from helmeff_ray.serving.calibration.summaries import StageSummary
-from helmeff_ray.serving.capacity import Goal, capacity_of
+from helmeff_ray.serving.capacity import PercentileSLO, capacity_of
 from helmeff_ray.serving.simulation import saturation_rate
 from helmeff_ray.serving.stage_summary import Limits
 from helmeff_ray.store.manifest import StageRecord, read_manifest
 from helmeff_ray.store.stages import read_stage
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from tests.serving.truth import Truth, probed, seconds_of
 from tests.support.commands import ROOT
 from tests.support.engines import LLAMA, vllm_cpu_environment
@@ -84,9 +84,9 @@ def h100_errors(triple):
         # The last rate is that of the flood.
         for stage in at_rates[:-1]:
             latencies += StageSummary("", stage).errors(calibration.server).values()
-        lengths = Traffic(*(chance.integers(mean // 2, 3 * mean // 2 + 1, 2000) for mean in shape))
+        lengths = Workload(*(chance.integers(mean // 2, 3 * mean // 2 + 1, 2000) for mean in shape))
         if measured := measured_rate(at_rates, TOKEN_LIMIT_S):
-            found = capacity_of(calibration, lengths, Goal(Limits(token_s=TOKEN_LIMIT_S)), constant=True)
+            found = capacity_of(calibration, lengths, PercentileSLO(Limits(token_s=TOKEN_LIMIT_S)), constant=True)
             rates.append(found.max_rate / measured - 1)
             covered.append(found.max_rate_low <= measured <= found.max_rate_high)
     return np.abs(latencies), np.abs(rates), covered
@@ -155,7 +155,7 @@ def vllm():
         helmeff_ray.run("+sweep=serving", *entry, f"run_dir={folder}/probe")
         found = calibration_of(folder / "probe", "m", read_manifest(folder / "probe").targets["m"])
         print(f"vllm serve: the check is {found.check_error:.1%} off; {found.problem or 'it holds'}", flush=True)
-        rate = saturation_rate(found.server, Traffic(*lengths.T)) / 2
+        rate = saturation_rate(found.server, Workload(*lengths.T)) / 2
         stage = [f"load.workload={workload}", f"load.rate={rate:.2g}", "load.seconds=30"]
         tests = []
         for name in ("first", "second"):

@@ -12,10 +12,10 @@ import numpy as np
 
 from benchmarks.releases import checkout_of
 from helmeff_ray.serving.calibration.calibrate import calibrate
-from helmeff_ray.serving.play import serve
+from helmeff_ray.serving.replay import serve
 from helmeff_ray.store.manifest import read_manifest
 from helmeff_ray.store.stages import read_stage
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from tests.support.commands import ROOT
 
 RELEASE = "9fe59fa"
@@ -40,7 +40,7 @@ def stages(record):
     measured = {}
     for name, stage in record.stages.items():
         rows = read_stage(H200, stage).sort_by("arrival_s")
-        measured[name] = Traffic(*(rows[key].to_numpy() for key in ("prompt_tokens", "output_tokens", "arrival_s")))
+        measured[name] = Workload(*(rows[key].to_numpy() for key in ("prompt_tokens", "output_tokens", "arrival_s")))
     lengths, rng = measured["poisson-19"], np.random.default_rng(0)
     return {
         "The H200's stages": [(traffic,) for traffic in measured.values()],

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from helmeff_ray.interop.workload_table import read_workload
+from helmeff_ray.interop.traffic import read_workload
 
 ROWS = 1_000_000
 REPEATS = 5
@@ -24,7 +24,7 @@ def seconds_to_read(path, prompt_tokens):
     times = []
     for _ in range(REPEATS):
         began = time.perf_counter()
-        workload, _ = read_workload(path, {})
+        workload, _ = read_workload(path, {}, batch_size=1)
         times.append(time.perf_counter() - began)
         assert workload.prompt_tokens.sum() == prompt_tokens
     return min(times)

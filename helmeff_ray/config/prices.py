@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, SerializerFunctionWrapHandler, WrapSerializer
 
 from helmeff_ray.config.fields import Positive, Section, Tokens
 
@@ -12,18 +12,16 @@ NotNegative = Annotated[float, Field(strict=True, ge=0)]
 Date = Annotated[str | None, BeforeValidator(lambda value: None if value is None else str(value))]
 # Anthropic and OpenAI both charge this multiple of the input rate for a token written to the prompt cache.
 _CACHE_WRITE_FACTOR = 1.25
+_HOUR_S = 3600
 
 
-class TokenRates(Section):
+class Tier(Section):
+    """The rates for every token of a request whose prompt is longer than `above_prompt_tokens`."""
+
     input_usd_per_million: NotNegative
     output_usd_per_million: NotNegative
     cached_input_usd_per_million: NotNegative | None = None
     cache_write_usd_per_million: NotNegative | None = None
-
-
-class Tier(TokenRates):
-    """The rates for every token of a request whose prompt is longer than `above_prompt_tokens`."""
-
     above_prompt_tokens: Tokens
 
 
@@ -36,9 +34,31 @@ def _rising(tiers: tuple[Tier, ...]) -> tuple[Tier, ...]:
 Tiers = Annotated[tuple[Tier, ...], AfterValidator(_rising)]
 
 
-class TokenPrice(TokenRates):
-    tiers: Tiers = ()
+class Price(Section):
+    """What one GPU or one target costs, by the hour or by the token. None means that nobody has said."""
+
+    usd_per_hour: NotNegative | None = None
+    watts: Positive | None = None
+    input_usd_per_million: NotNegative | None = None
+    output_usd_per_million: NotNegative | None = None
+    cached_input_usd_per_million: NotNegative | None = None
+    cache_write_usd_per_million: NotNegative | None = None
+    tiers: Tiers | None = None
     date: Date = None
+    # The vendor or contract that it comes from.
+    source: str | None = None
+
+    @property
+    def has_token_rates(self) -> bool:
+        return any(getattr(self, name) is not None for name in _BY_THE_TOKEN)
+
+    @property
+    def is_by_token(self) -> bool:
+        return self.input_usd_per_million is not None and self.output_usd_per_million is not None
+
+    @property
+    def usd_per_s(self) -> float | None:
+        return None if self.usd_per_hour is None else self.usd_per_hour / _HOUR_S
 
     def of(self, prompt_tokens: Any, output_tokens: Any, cached_tokens: Any = 0, cache_write_tokens: Any = 0) -> Any:
         """Dollars for one request, or for each in arrays. The prompt includes cached and cache-write tokens."""
@@ -49,62 +69,61 @@ class TokenPrice(TokenRates):
 
     def usd_per_token(self, prompt_tokens: Any) -> NDArray[np.float64]:
         """The input, output, cached-input and cache-write rates of the tier that each prompt length falls in."""
-        table = np.array([self._per_million(rates) for rates in (self, *self.tiers)]) / 1e6
+        table = np.array([self._per_million(rates) for rates in (self, *(self.tiers or ()))]) / 1e6
         if not self.tiers:
             return table[0]
         return table.T[:, np.searchsorted([tier.above_prompt_tokens for tier in self.tiers], prompt_tokens)]
 
-    def _per_million(self, rates: TokenRates) -> tuple[float, float, float, float]:
+    def _per_million(self, tier: "Price | Tier") -> tuple[float, float, float, float]:
+        input_rate, output_rate = tier.input_usd_per_million, tier.output_usd_per_million
+        assert input_rate is not None and output_rate is not None
+
         def cache_rate(own: float | None, base: float | None, usual_factor: float) -> float:
             """A tier without a cache rate has the same ratio to its input rate as short prompts have."""
             if own is not None:
                 return own
-            has_ratio = base is not None and self.input_usd_per_million > 0
-            factor = (base or 0) / self.input_usd_per_million if has_ratio else usual_factor
-            return factor * rates.input_usd_per_million
+            if base is not None and self.input_usd_per_million:
+                return base / self.input_usd_per_million * input_rate
+            return usual_factor * input_rate
 
         return (
-            rates.input_usd_per_million,
-            rates.output_usd_per_million,
-            cache_rate(rates.cached_input_usd_per_million, self.cached_input_usd_per_million, 1),
-            cache_rate(rates.cache_write_usd_per_million, self.cache_write_usd_per_million, _CACHE_WRITE_FACTOR),
+            input_rate,
+            output_rate,
+            cache_rate(tier.cached_input_usd_per_million, self.cached_input_usd_per_million, 1),
+            cache_rate(tier.cache_write_usd_per_million, self.cache_write_usd_per_million, _CACHE_WRITE_FACTOR),
         )
-
-
-_BY_THE_TOKEN = TokenPrice.model_fields.keys() - {"date"}
-
-
-class Price(Section):
-    """An entry of a price list: of one GPU, or of one target."""
-
-    usd_per_hour: NotNegative | None = None
-    watts: Positive | None = None
-    input_usd_per_million: NotNegative | None = None
-    output_usd_per_million: NotNegative | None = None
-    cached_input_usd_per_million: NotNegative | None = None
-    cache_write_usd_per_million: NotNegative | None = None
-    tiers: Tiers | None = None
-    date: Date = None
-    # Whose price it is.
-    source: str | None = None
-
-    @property
-    def has_token_rates(self) -> bool:
-        return any(getattr(self, name) is not None for name in _BY_THE_TOKEN)
-
-    def token_price(self) -> TokenPrice | None:
-        if self.input_usd_per_million is None or self.output_usd_per_million is None:
-            return None
-        return TokenPrice(**self.model_dump(include=_BY_THE_TOKEN, exclude_none=True))
 
     def updated(self, other: "Price") -> "Price":
         """A date and a source go with their price. A whole price, by the hour or the token, replaces a token price."""
         changes = {name: value for name, value in other if value is not None and name not in ("date", "source")}
         if changes.keys() - {"watts"}:
             changes |= {"date": other.date, "source": other.source}
-        if other.usd_per_hour is not None or other.token_price():
+        if other.usd_per_hour is not None or other.is_by_token:
             changes = dict.fromkeys(_BY_THE_TOKEN) | changes
         return self.model_copy(update=changes)
+
+
+_OF_A_LIST_ONLY = ("usd_per_hour", "watts", "source")
+_BY_THE_TOKEN = Price.model_fields.keys() - {*_OF_A_LIST_ONLY, "date"}
+
+
+def _by_token_only(price: Price) -> Price:
+    if other := [name for name in _OF_A_LIST_ONLY if getattr(price, name) is not None]:
+        raise ValueError(f"takes rates by the token, and no {other[0]}. Give that as prices.NAME.{other[0]}")
+    if missing := [
+        name for name in ("input_usd_per_million", "output_usd_per_million") if getattr(price, name) is None
+    ]:
+        raise ValueError(f"{missing[0]} is missing.")
+    return price.model_copy(update={"tiers": price.tiers or ()})
+
+
+def _token_keys(price: Price, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    return {name: value for name, value in dump(price).items() if name not in _OF_A_LIST_ONLY}
+
+
+# The type of `model.NAME.price`, in a config and in stored files.
+PriceByToken = Annotated[Price, AfterValidator(_by_token_only), WrapSerializer(_token_keys)]
+TokenPrice, TokenRates = PriceByToken, Tier  # TRANSITIONAL
 
 
 class Training(Section):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from helmeff_ray.interop.columns import Column
 from helmeff_ray.interop.tabular.reader import Mask, RequestTable
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 
 MESSAGES = Column("messages", str, ("conversations", "conversation"), required=True)
 # These come before the first message.
@@ -30,7 +30,7 @@ _TOKEN = re.compile(
 _TEMPLATE_TOKENS = 4
 
 
-def requests_in(table: RequestTable, kept: Mask, notes: list[str]) -> tuple[Traffic, NDArray[np.intp]]:
+def requests_in(table: RequestTable, kept: Mask, notes: list[str]) -> tuple[Workload, NDArray[np.intp]]:
     """A request for each reply, whose prompt is all that came before it; and the row of each."""
     preambles = [table.values[column.name] for column in _PREAMBLES if column.name in table.headings]
     requests: list[tuple[int, int, int]] = []
@@ -54,7 +54,7 @@ def requests_in(table: RequestTable, kept: Mask, notes: list[str]) -> tuple[Traf
             f"each of its {len(rows):,} replies is a request, with the messages before it as its prompt; token counts "
             "are estimated from the text, within about 5% for English and code, and 40% for other languages"
         )
-    return Traffic(prompt, output, shares_prefixes=answered < len(rows)), rows
+    return Workload(prompt, output, shares_prefixes=answered < len(rows)), rows
 
 
 def _messages(cell: str | None) -> Iterator[tuple[bool, int]]:

@@ -18,6 +18,7 @@ from helmeff_ray.interop.tabular.reader import Mask
 from helmeff_ray.serving.stage_summary import PERCENTILES, Limits, Requests, summarize
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.store.stages import as_load_rows
+from helmeff_ray.sweep import traffic
 
 WAITS = ("first_token", "token", "runtime")
 # Rounded times, and clocks that are read a moment apart, make neighbours overlap by this much.
@@ -36,7 +37,7 @@ def floats_of(rows: pa.Table, name: str) -> Floats:
 
 
 def overlapping(start_s: Floats, runtime_s: Floats, tick_s: float = 0) -> Mask:
-    """The requests that had company."""
+    """The requests that were in flight together with another."""
     order = np.argsort(start_s, kind="stable")
     starts = start_s[order]
     ends = _ends(starts, runtime_s[order]) - tick_s
@@ -79,11 +80,8 @@ def apply_cap_to_rows(record: StageRecord, cap: int | None, rows: pa.Table) -> N
 
 
 def stage_name(record: StageRecord) -> str:
-    if record.concurrency:
-        return f"users-{record.concurrency}"
-    if record.arrivals == "trace":
-        return "trace"
-    return f"{record.arrivals or 'rate'}-{record.rate:.4g}" if record.rate else "load"
+    """An imported rate may have been measured, so the name keeps four of its digits."""
+    return traffic.stage_name(record.arrivals, record.rate and float(f"{record.rate:.4g}"), record.concurrency)
 
 
 def add_stage(target: Imported, name: str, stage: ImportedStage) -> None:
@@ -106,7 +104,7 @@ def free_name(name: str, taken: Container[str]) -> str:
 def named_beside(
     earlier: Mapping[str, ImportedStage], later: Mapping[str, ImportedStage], may_rename: bool, whose: str
 ) -> dict[str, ImportedStage]:
-    """The later stages, under names that are free. The same stage twice would halve the doubt, and add nothing."""
+    """The later stages, under names that are free. The same stage twice would narrow the intervals without cause."""
     named: dict[str, ImportedStage] = {}
     for name, stage in later.items():
         if any(_is_same(stage, other) for other in earlier.values()):

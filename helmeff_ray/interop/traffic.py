@@ -1,4 +1,4 @@
-"""A table's requests as traffic to be replayed or simulated, with their arrival times if it has them."""
+"""The one reader of a workload, to be priced, measured or simulated, with its arrival times if it has them."""
 
 import contextlib
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -23,7 +24,7 @@ from helmeff_ray.interop.columns import Column, plain
 from helmeff_ray.interop.tabular.in_memory import InMemory
 from helmeff_ray.interop.tabular.reader import RequestTable
 from helmeff_ray.interop.workload_table import Requests, read_requests
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 
 _COLUMNS = (
     replace(TIME_COLUMNS[0], find=find_arrivals),
@@ -38,38 +39,72 @@ _SEED = 0
 _MINUTE_S, _HOUR_S = 60, 3600
 
 
-def read_traffic(
-    origin: Path | InMemory, chosen: Mapping[str, str], needs_times: bool | None = None
-) -> tuple[Traffic, list[str]]:
+def read_workload(
+    origin: Path | InMemory, chosen: Mapping[str, str], needs_times: bool | None = None, batch_size: int | None = None
+) -> tuple[Workload, list[str]]:
     """The requests, and notes for the user.
 
-    With `needs_times`, a table whose times cannot be replayed is refused; with False, only lengths are read.
-    By default, a note says why there are no times.
+    With `batch_size` they are to be priced, at that size unless a row states its own. Without it they are to be sent
+    to a server, real or simulated. `needs_times` then refuses a table whose times cannot be replayed, and False reads
+    only the lengths. By default, a note says why there are no times.
     """
-    requests = read_requests(origin, chosen, _COLUMNS)
-    table, traffic, notes = requests.table, requests.lengths, requests.notes
-    if unanswered := int((traffic.output_tokens == 0).sum()):
+    requests = read_requests(origin, chosen, () if batch_size else _COLUMNS)
+    workload = _to_price(requests, chosen, batch_size) if batch_size else _to_send(requests, chosen, needs_times)
+    notes = requests.notes + requests.table.failures.doubts() + requests.table.ignored_notes()
+    del requests
+    pa.default_memory_pool().release_unused()
+    return workload, notes
+
+
+read_traffic = read_workload  # TRANSITIONAL
+
+
+def _to_price(requests: Requests, chosen: Mapping[str, str], batch_size: int) -> Workload:
+    table, workload, notes = requests.table, requests.lengths, requests.notes
+    if unanswered := int((workload.output_tokens == 0).sum()):
+        notes.append(
+            f"output_tokens is 0 in {unanswered:,} of its rows, which are priced as reading the prompt; "
+            "remove them if they failed"
+        )
+    if workload.shares_prefixes:
+        notes.append("its prompts share prefixes; runtimes and GPU costs are for whole prompts, with no prefix cache")
+    if "batch_size" not in table.headings:
+        return workload
+    sizes = table.values["batch_size"].fill_null(0).to_numpy()[requests.rows]
+    if ((stated := sizes[sizes > 0]) != batch_size).any():
+        least, most = stated.min(), stated.max()
+        instead = f", not at --batch-size {batch_size}" if batch_size > 1 else ""
+        notes.append(f"each row is priced at its own batch size ({least}{f' to {most}' * int(most > least)}){instead}")
+        if blanks := len(sizes) - len(stated):
+            notes.append(f"batch_size is blank in {blanks:,} of its rows, and taken to be {batch_size}")
+    notes += table.guess_notes(["batch_size"], chosen)
+    return replace(workload, batch_sizes=np.where(sizes > 0, sizes, batch_size))
+
+
+def _to_send(requests: Requests, chosen: Mapping[str, str], needs_times: bool | None) -> Workload:
+    table, workload, notes = requests.table, requests.lengths, requests.notes
+    if unanswered := int((workload.output_tokens == 0).sum()):
         notes.append(
             f"output_tokens is 0 in {unanswered:,} of its rows, which ask for one token; remove them if they failed"
         )
-        traffic = replace(traffic, output_tokens=np.maximum(traffic.output_tokens, 1))
+        workload = replace(workload, output_tokens=np.maximum(workload.output_tokens, 1))
     if "batch_size" in table.headings and (pc.max(table.values["batch_size"]).as_py() or 1) > 1:
         notes.append(f"{table.headings['batch_size']!r} is not used: a row is one request, and a server forms batches")
-    if traffic.shares_prefixes:
+    if workload.shares_prefixes:
         notes.append("its prompts share prefixes, but every prompt is computed whole, as with no prefix cache")
     if time_column(table) and needs_times is not False:
         try:
-            traffic = _timed(traffic, requests, chosen)
+            workload = _timed(workload, requests, chosen)
         except InputError as error:
             if needs_times or isinstance(error, LostDigits) or any(column.name in chosen for column in TIME_COLUMNS):
                 raise
-            notes.append(f"its times cannot be played, only its lengths: {error}")
+            notes.append(f"its times cannot be replayed, so only its lengths are used: {error}")
     elif needs_times:
         raise InputError(f"{table.path} has no arrival times. Give a rate, or name them: --column arrival_s=HEADING.")
-    return traffic, notes + requests.closing_notes()
+    return workload
 
 
-def _timed(lengths: Traffic, requests: Requests, chosen: Mapping[str, str]) -> Traffic:
+def _timed(lengths: Workload, requests: Requests, chosen: Mapping[str, str]) -> Workload:
     table, notes = requests.table, requests.notes
     heading = table.headings[time_column(table) or ""]
     _refuse_other_clocks(table)

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import OUTPUT_TOKENS, PROMPT_TOKENS, Column, column_flag, ending_in, named, plain
 from helmeff_ray.interop.tabular.reader import Mask, RequestTable
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 
 Counts = NDArray[np.int64]
 # For each row: 1 where a part comes on top of its main count, 0 where it is inside, and NaN where that is not known.
@@ -126,7 +126,7 @@ class _Part(NamedTuple):
     may_come_on_top: Mask
 
 
-def lengths_in(table: RequestTable, kept: Mask, chosen: Mapping[str, str], notes: list[str]) -> Traffic:
+def lengths_in(table: RequestTable, kept: Mask, chosen: Mapping[str, str], notes: list[str]) -> Workload:
     """An entry for every row of the table. Only those that are `kept` are checked."""
     main = {}
     for column in MAIN_COLUMNS:
@@ -139,7 +139,7 @@ def lengths_in(table: RequestTable, kept: Mask, chosen: Mapping[str, str], notes
         main["output_tokens"] = np.maximum(total - main["prompt_tokens"], 0)
     if total is None and not any(column.name in table.headings for column in (*_PARTS, COLUMNS[-1])):
         _refuse_blanks(table, kept)
-        return Traffic(main["prompt_tokens"], main["output_tokens"])
+        return Workload(main["prompt_tokens"], main["output_tokens"])
 
     surplus = np.full(len(kept), np.nan)
     if total is not None:
@@ -174,7 +174,7 @@ def lengths_in(table: RequestTable, kept: Mask, chosen: Mapping[str, str], notes
             "for. If those are reasoning, pass --column output_tokens= to take the output from the total; "
             "or pass over it with --column total_tokens=",
         )
-    return Traffic(
+    return Workload(
         prompt,
         output,
         cached_tokens=cached if cached[kept].any() else None,

@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from helmeff_ray.analysis.prices.workload import Workload
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop import conversations, usage
 from helmeff_ray.interop.clock import find_arrivals
@@ -27,7 +26,7 @@ from helmeff_ray.interop.columns import (
 from helmeff_ray.interop.tabular.in_memory import InMemory
 from helmeff_ray.interop.tabular.reader import Mask, RequestTable, count_required, open_table, read_table
 from helmeff_ray.interop.tabular.values import BLANK_WORDS, FALSE_WORDS, TRUE_WORDS
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 
 # What an int32 holds, rounded down.
 _MOST_REQUESTS_A_ROW = 2_000_000_000
@@ -99,15 +98,12 @@ _REQUEST_ID = Column(
 class Requests:
     table: RequestTable
     # Without times. An output may be 0.
-    lengths: Traffic
+    lengths: Workload
     # The table's row for each entry.
     rows: NDArray[np.intp] | slice
     # Whether each row sums up a period's requests.
     are_totals: bool
     notes: list[str]
-
-    def closing_notes(self) -> list[str]:
-        return self.table.failures.doubts() + self.table.ignored_notes()
 
 
 def read_requests(origin: Path | InMemory, chosen: Mapping[str, str], more_columns: Sequence[Column] = ()) -> Requests:
@@ -142,29 +138,6 @@ def read_requests(origin: Path | InMemory, chosen: Mapping[str, str], more_colum
     if lengths.cached_tokens is not None or named(table.source.headings, ["hash_ids"]):
         lengths = replace(lengths, shares_prefixes=True)
     return Requests(table, lengths, rows, are_totals, notes)
-
-
-def read_workload(path: Path | InMemory, chosen: Mapping[str, str], batch_size: int = 1) -> tuple[Workload, list[str]]:
-    """The requests to be priced, and notes for the user. `batch_size` is for rows that state none."""
-    requests = read_requests(path, chosen)
-    table, lengths, notes = requests.table, requests.lengths, requests.notes
-    if unanswered := int((lengths.output_tokens == 0).sum()):
-        notes.append(
-            f"output_tokens is 0 in {unanswered:,} of its rows, which are priced as reading the prompt; "
-            "remove them if they failed"
-        )
-    if lengths.shares_prefixes:
-        notes.append("its prompts share prefixes; runtimes and GPU costs are for whole prompts, with no prefix cache")
-    sizes = None
-    if "batch_size" in table.headings:
-        stated = table.values["batch_size"].fill_null(0).to_numpy()[requests.rows]
-        notes += _batch_notes(stated, batch_size) + table.guess_notes(["batch_size"], chosen)
-        sizes = np.where(stated > 0, stated, batch_size)
-    notes += requests.closing_notes()
-    del requests, table
-    pa.default_memory_pool().release_unused()
-    cache = (lengths.cached_tokens, lengths.cache_write_tokens)
-    return Workload(lengths.prompt_tokens, lengths.output_tokens, lengths.counts, sizes, *cache), notes
 
 
 def _read_table(
@@ -261,8 +234,8 @@ def _cache_hits(table: RequestTable) -> Mask:
 
 
 def _merge_repeated_lines(
-    table: RequestTable, lengths: Traffic, kept: Mask, chosen: Mapping[str, str], notes: list[str]
-) -> Traffic:
+    table: RequestTable, lengths: Workload, kept: Mask, chosen: Mapping[str, str], notes: list[str]
+) -> Workload:
     """Lines with the same ids and prompt are one request, logged block by block. All but its first leave `kept`."""
     ids = {
         heading: pc.if_else(pc.match_substring_regex(values, _ROUNDED_ID), None, values)
@@ -297,7 +270,9 @@ def _merge_repeated_lines(
     return replace(lengths, output_tokens=output_tokens)
 
 
-def _are_sums(table: RequestTable, lengths: Traffic, rows: NDArray[np.intp] | slice, chosen: Mapping[str, str]) -> bool:
+def _are_sums(
+    table: RequestTable, lengths: Workload, rows: NDArray[np.intp] | slice, chosen: Mapping[str, str]
+) -> bool:
     """Whether the tokens beside a count are sums, as on a dashboard. Raises where they could be either."""
     heading, counts = table.headings["count"], table.values["count"].fill_null(0).to_numpy()[rows]
     prompts, outputs = lengths.prompt_tokens, lengths.output_tokens
@@ -323,11 +298,11 @@ def _are_sums(table: RequestTable, lengths: Traffic, rows: NDArray[np.intp] | sl
 
 def _counted(
     table: RequestTable,
-    lengths: Traffic,
+    lengths: Workload,
     rows: NDArray[np.intp] | slice,
     are_totals: bool,
     notes: list[str],
-) -> tuple[Traffic, NDArray[np.intp] | slice]:
+) -> tuple[Workload, NDArray[np.intp] | slice]:
     name = "total_requests" if are_totals and "total_requests" in table.headings else "count"
     if name not in table.headings:
         return lengths, rows
@@ -359,7 +334,7 @@ def _counted(
     return lengths, rows[entries]
 
 
-def _shared_out(sums: Traffic, counts: NDArray[np.int64]) -> tuple[Traffic, NDArray[np.intp]]:
+def _shared_out(sums: Workload, counts: NDArray[np.int64]) -> tuple[Workload, NDArray[np.intp]]:
     """Whole lengths with the same sums: the first requests of a row each take one token of a remainder."""
     cached, written = (
         np.zeros_like(counts) if one is None else one for one in (sums.cached_tokens, sums.cache_write_tokens)
@@ -369,7 +344,7 @@ def _shared_out(sums: Traffic, counts: NDArray[np.int64]) -> tuple[Traffic, NDAr
     edges = np.sort([np.zeros_like(counts), *remainders, counts], axis=0).T
     entries, group = np.nonzero(np.diff(edges))
     cached, in_cache, prompt, output = each[:, entries] + (edges[entries, group] < remainders[:, entries])
-    lengths = Traffic(
+    lengths = Workload(
         prompt,
         output,
         counts=np.diff(edges)[entries, group],
@@ -377,15 +352,3 @@ def _shared_out(sums: Traffic, counts: NDArray[np.int64]) -> tuple[Traffic, NDAr
         cache_write_tokens=None if sums.cache_write_tokens is None else in_cache - cached,
     )
     return lengths, entries
-
-
-def _batch_notes(sizes: NDArray[np.int32], batch_size: int) -> list[str]:
-    """`sizes` is 0 where a row states none."""
-    stated, notes = sizes[sizes > 0], []
-    if (stated != batch_size).any():
-        least, most = stated.min(), stated.max()
-        instead = f", not at --batch-size {batch_size}" if batch_size > 1 else ""
-        notes.append(f"each row is priced at its own batch size ({least}{f' to {most}' * int(most > least)}){instead}")
-        if blanks := len(sizes) - len(stated):
-            notes.append(f"batch_size is blank in {blanks:,} of its rows, and taken to be {batch_size}")
-    return notes

@@ -8,12 +8,12 @@ import numpy as np
 
 from helmeff_ray import units
 from helmeff_ray.serving.calibration.calibrate import Calibration
-from helmeff_ray.serving.play import serve
+from helmeff_ray.serving.replay import serve
 from helmeff_ray.serving.replica import Usage
 from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.simulation import (
     beyond_reach,
-    doubted,
+    fastest_and_slowest,
     saturation_rate,
     server_of,
     simulate_stage,
@@ -23,7 +23,7 @@ from helmeff_ray.serving.simulation import (
     too_long,
 )
 from helmeff_ray.serving.stage_summary import Limits, Requests
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Stage, Workload
 
 # Nearer to saturation, a queue takes longer to settle than any simulation runs.
 _MOST_LOAD = 0.97
@@ -39,7 +39,7 @@ _MOST_TOO_LONG = 0.01
 _CURVE_LOADS, _CURVE_REQUESTS = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.86, 0.92, _MOST_LOAD), 3000
 
 
-class Goal(NamedTuple):
+class PercentileSLO(NamedTuple):
     """This percentile of each time must lie inside its limit."""
 
     limits: Limits
@@ -61,6 +61,9 @@ class Goal(NamedTuple):
         return [name for name, seconds, limit in pairs if limit and seconds and seconds > limit]
 
 
+Goal = PercentileSLO  # TRANSITIONAL
+
+
 @dataclass(frozen=True)
 class Capacity:
     """Of one replica. Rates are in requests a second, and 0 where no rate is inside the limits."""
@@ -80,7 +83,7 @@ class Capacity:
     extrapolations: list[str] = field(default_factory=list)
 
 
-def capacity_of(calibration: Calibration, lengths: Traffic, goal: Goal, constant: bool = False) -> Capacity:
+def capacity_of(calibration: Calibration, lengths: Workload, goal: PercentileSLO, constant: bool = False) -> Capacity:
     """For Poisson arrivals, or `constant` ones."""
     server = server_of(calibration)
     refused = float(np.average(too_long(server, lengths), weights=lengths.counts))
@@ -95,7 +98,7 @@ def capacity_of(calibration: Calibration, lengths: Traffic, goal: Goal, constant
     saturation = saturation_rate(server, lengths)
     high, rate, low = (
         _highest_rate(one, unit, goal, saturation * server.step.base_s / one.step.base_s)
-        for one in (doubted(calibration)[0], server, doubted(calibration)[1])
+        for one in (fastest_and_slowest(calibration)[0], server, fastest_and_slowest(calibration)[1])
     )
     if not rate:
         idle = serve(server, unit, concurrency=1)
@@ -122,13 +125,13 @@ def capacity_of(calibration: Calibration, lengths: Traffic, goal: Goal, constant
     )
 
 
-def _at_rate(server: Server, unit: Traffic, rate: float) -> tuple[Requests, Usage]:
+def _at_rate(server: Server, unit: Workload, rate: float) -> tuple[Requests, Usage]:
     assert unit.arrival_s is not None
     served = serve(server, replace(unit, arrival_s=unit.arrival_s / rate))
     return taken(served.as_seen(server.delay), slice(round(_WARM_UP_SHARE * len(unit)), None)), served.usages[0]
 
 
-def _highest_rate(server: Server, unit: Traffic, goal: Goal, saturation: float) -> float:
+def _highest_rate(server: Server, unit: Workload, goal: PercentileSLO, saturation: float) -> float:
     def meets(rate: float) -> bool:
         return not goal.missed(_at_rate(server, unit, rate)[0])
 
@@ -143,7 +146,7 @@ def _highest_rate(server: Server, unit: Traffic, goal: Goal, saturation: float) 
     return low
 
 
-def _tightest(goal: Goal, requests: Requests) -> str:
+def _tightest(goal: PercentileSLO, requests: Requests) -> str:
     pairs = zip(Limits._fields, goal.times(requests), goal.limits, strict=True)
     return max(((seconds or 0) / limit, name) for name, seconds, limit in pairs if limit)[1]
 
@@ -155,7 +158,7 @@ def _bottleneck(usage: Usage, limited_by: str) -> str:
     return "prefill" if limited_by == "first_token_s" or usage.prefill_s > usage.decoding_s else "decoding"
 
 
-def _why_never(server: Server, idle: Requests, goal: Goal, limit: str) -> str:
+def _why_never(server: Server, idle: Requests, goal: PercentileSLO, limit: str) -> str:
     seconds = getattr(goal.times(idle), limit)
     if math.isinf(seconds):
         return f"{1 - idle.ok.mean():.1%} of the requests are larger than its {size_limit_of(server)}"
@@ -167,7 +170,7 @@ def _why_never(server: Server, idle: Requests, goal: Goal, limit: str) -> str:
 
 
 def latency_curve(
-    calibration: Calibration, lengths: Traffic, limits: Limits | None = None, as_capacity: bool = False
+    calibration: Calibration, lengths: Workload, limits: Limits | None = None, as_capacity: bool = False
 ) -> list[dict[str, Any]]:
     """Simulated stages with their `rate`, from a light load to saturation. Empty if no request fits the server.
 
@@ -179,6 +182,6 @@ def latency_curve(
     rows = []
     for rate in (load * saturation for load in _CURVE_LOADS if saturation):
         traffic = lengths.at_rate(rate, count / rate, np.random.default_rng(0))
-        row = simulate_stage(calibration, traffic, limits or Limits()).row
+        row = simulate_stage(calibration, Stage("curve", "trace", traffic, count / rate), limits or Limits()).row
         rows.append({"rate": rate, **row, "overloaded": False, "simulated": True})
     return rows

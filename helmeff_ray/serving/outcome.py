@@ -15,10 +15,10 @@ _LIMIT_NAMES = {"max_sequences": "sequences", "kv_cache_tokens": "tokens of KV c
 def probe_row(run_dir: Path, name: str, record: TargetRecord) -> tuple[dict[str, Any], list[str]]:
     """The row that `+sweep=serving` prints, and warnings. Where the model does not hold, it has no constants."""
     calibration = calibration_of(run_dir, name, record)
-    server = calibration.server if calibration.holds else None
+    server = calibration.server if calibration.is_valid else None
     # A probe that has not passed its check has no verdict yet.
-    is_unchecked = calibration.holds and calibration.check_error is None
-    row: dict[str, Any] = {"target": name, "holds": None if is_unchecked else calibration.holds}
+    is_unchecked = calibration.is_valid and calibration.check_error is None
+    row: dict[str, Any] = {"target": name, "holds": None if is_unchecked else calibration.is_valid}
     row |= {"check_error": calibration.check_error, "fit_error": calibration.fit_error}
     for limit in Bounds._fields:
         value = getattr(server.bounds, limit) if server else math.inf
@@ -29,7 +29,7 @@ def probe_row(run_dir: Path, name: str, record: TargetRecord) -> tuple[dict[str,
     row["problem"] = calibration.problem
     warnings = [*calibration.notes, *assumed_limits(calibration), *_unknown_limits(calibration)]
     warnings += ["the probe has no usable check yet; the same command plays it"] * is_unchecked
-    return row, warnings + [f"nothing can be simulated: {calibration.problem}"] * (not calibration.holds)
+    return row, warnings + [f"nothing can be simulated: {calibration.problem}"] * (not calibration.is_valid)
 
 
 def _unknown_limits(calibration: Calibration) -> list[str]:
@@ -38,11 +38,11 @@ def _unknown_limits(calibration: Calibration) -> list[str]:
         f"it met no limit at {reached[limit]:,} {words} and states none; answers that need more are flagged, "
         f"unless load.{limit} gives it"
         for limit, words in _LIMIT_NAMES.items()
-        if calibration.holds and calibration.sources[limit] == "not reached"
+        if calibration.is_valid and calibration.sources[limit] == "not reached"
     ]
 
 
 def assumed_limits(calibration: Calibration) -> list[str]:
-    if not calibration.holds or calibration.server is None or calibration.sources["step_tokens"] != "assumed":
+    if not calibration.is_valid or calibration.server is None or calibration.sources["step_tokens"] != "assumed":
         return []
     return [f"its stages do not show its most tokens a step, so {calibration.server.bounds.step_tokens:,} is assumed"]

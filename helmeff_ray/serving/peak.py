@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from helmeff_ray.analysis.fits.samples import Floats
-from helmeff_ray.serving.capacity import Goal
-from helmeff_ray.serving.play import Served, serve
+from helmeff_ray.serving.capacity import PercentileSLO
+from helmeff_ray.serving.replay import Served, serve
 from helmeff_ray.serving.server import Server
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 
 Indices = NDArray[np.intp]
 
@@ -28,7 +28,7 @@ _LEAST_ALLOWANCE = 0.2
 _MANY_TOO_SLOW = 20
 
 
-def duration_of(trace: Traffic) -> float | None:
+def duration_of(trace: Workload) -> float | None:
     """With its last tick, or a mean gap after its last request. None without arrival times, and for a burst."""
     if trace.arrival_s is None or (span_s := float(trace.arrival_s[-1])) < LEAST_TRACE_S:
         return None
@@ -37,7 +37,7 @@ def duration_of(trace: Traffic) -> float | None:
     return span_s * len(trace) / (len(trace) - 1)
 
 
-def _work(server: Server, traffic: Traffic) -> tuple[Floats, Floats]:
+def _work(server: Server, traffic: Workload) -> tuple[Floats, Floats]:
     """The seconds that each request's prefill, and its decoding, take of a replica whose batch is full."""
     step, bounds = server.step, server.bounds
     prompt, output = traffic.prompt_tokens.astype(float), traffic.output_tokens.astype(float)
@@ -57,7 +57,7 @@ def _sums(values: NDArray[np.float64] | NDArray[np.bool_], starts: Indices, ends
 class Peak:
     """Stretches are ranked by the work that they give this server, and not by their number of requests."""
 
-    def __init__(self, server: Server, trace: Traffic, duration_s: float) -> None:
+    def __init__(self, server: Server, trace: Workload, duration_s: float) -> None:
         assert trace.arrival_s is not None
         self._trace, self._arrival_s = trace, trace.arrival_s
         self.seconds = min(
@@ -82,7 +82,7 @@ class Peak:
         if each_s.any():
             self._rate_in_mix = min(self.rate, float(self._work_s[self._hardest] / each_s.mean()) / self.seconds)
 
-    def replicas(self, server: Server, goal: Goal, max_rate: float, least: int = 1) -> int | None:
+    def replicas(self, server: Server, goal: PercentileSLO, max_rate: float, least: int = 1) -> int | None:
         """None if the SLO is missed on any number. `max_rate` is one replica's, for the mix of the whole trace."""
         # The hardest stretch alone is quick to replay, and usually decides.
         hardest = self._replay(server, goal, np.array([self._hardest]))
@@ -117,7 +117,7 @@ class Peak:
             ends = np.minimum(ends, starts + _MOST_OF_A_STRETCH)
         return np.maximum(lead_ins, starts - _MOST_OF_A_STRETCH), starts, np.minimum(ends, starts + _MOST_REPLAYED)
 
-    def _replay(self, server: Server, goal: Goal, stretches: Indices) -> "_Replay":
+    def _replay(self, server: Server, goal: PercentileSLO, stretches: Indices) -> "_Replay":
         lead_ins, starts, ends = self._spans(stretches)
         edges = np.bincount(lead_ins, minlength=len(self._trace) + 1) - np.bincount(
             ends, minlength=len(self._trace) + 1
@@ -138,8 +138,8 @@ class _Misses(NamedTuple):
 @dataclass
 class _Replay:
     server: Server
-    goal: Goal
-    traffic: Traffic
+    goal: PercentileSLO
+    traffic: Workload
     # Of the stretches that are judged.
     starts: Indices
     ends: Indices

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from helmeff_ray.serving.stage_summary import Requests
 from helmeff_ray.store.manifest import ServerLimits, TargetRecord
-from helmeff_ray.sweep.traffic import Purpose, Stage, Traffic
+from helmeff_ray.sweep.traffic import Purpose, Stage, Workload
 
 WARM_UP, _PACE, _ALONE, _FEW, _MANY = "probe-warmup", "probe-pace", "probe-alone", "probe-few", "probe-many"
 _MEDIUM, _LONG, _MIXED, _STEADY, _CHECK = "probe-medium", "probe-long", "probe-mixed", "probe-steady", "check"
@@ -39,7 +39,7 @@ _UNHINDERED_SHARE = 0.7
 _LADDER_RATIO, _MOST_RUNGS = 1.6, 14
 
 # For the warm-up of its clients.
-TYPICAL_LENGTHS = Traffic(np.array([_MEDIUM_PROMPT]), np.array([32]))
+TYPICAL_LENGTHS = Workload(np.array([_MEDIUM_PROMPT]), np.array([32]))
 MOST_REQUESTS = 8 + 4 * _MOST_RUNGS + 2 * _SMALL_CROWD + _LARGEST_CROWD + sum(_MOST_IN_A_STAGE.values())
 # Prompts and outputs together.
 MOST_TOKENS = (
@@ -125,7 +125,7 @@ class _Known:
 
     def stage(self, prompts: ArrayLike, outputs: ArrayLike, arrival_s: ArrayLike = 0.0) -> Stage:
         prompts, outputs, arrival_s = np.broadcast_arrays(prompts, outputs, arrival_s)
-        traffic = Traffic(prompts.astype(np.int64), outputs.astype(np.int64), arrival_s.astype(np.float64))
+        traffic = Workload(prompts.astype(np.int64), outputs.astype(np.int64), arrival_s.astype(np.float64))
         return Stage(self.name, "trace", traffic, float(arrival_s.max()) + 1, purpose="probe", keeps_token_times=True)
 
     def in_turn(self, prompts: ArrayLike, output: int, seconds: float) -> Stage:

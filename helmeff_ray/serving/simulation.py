@@ -1,6 +1,5 @@
 """What a stage would show, with intervals, and where that goes beyond what was measured."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -9,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from helmeff_ray.serving.calibration.calibrate import Calibration
-from helmeff_ray.serving.play import Served, serve
+from helmeff_ray.serving.replay import Served, serve
 from helmeff_ray.serving.replica import Usage
 from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.stage_summary import PERCENTILES, Limits, Requests, summarize
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Stage, Workload
 
 # Enough that a 95th percentile near the knee moves the highest rate by about 2% from seed to seed.
 STEADY_REQUESTS = 10_000
@@ -32,22 +31,16 @@ class Simulated:
     notes: list[str]
 
 
-def simulate_stage(
-    calibration: Calibration,
-    traffic: Traffic,
-    limits: Limits,
-    concurrency: int | None = None,
-    replicas: int = 1,
-    rate: float | None = None,
-    seconds: float = math.inf,
-) -> Simulated:
-    """`rate` is that of `traffic`, if it is steady. Users begin no request after `seconds`."""
+def simulate_stage(calibration: Calibration, stage: Stage, limits: Limits, replicas: int = 1) -> Simulated:
+    traffic, concurrency = stage.traffic, stage.concurrency
+    # A trace's rate is not steady, so it says nothing about saturation.
+    rate = None if stage.arrivals == "trace" else stage.rate
     server = server_of(calibration)
     is_open_loop = concurrency is None
     saturation = replicas * saturation_rate(server, traffic) if rate else 0
 
     def played(one: Server) -> tuple[Served, Requests, dict[str, Any]]:
-        served = serve(one, traffic, concurrency, replicas, seconds)
+        served = serve(one, traffic, concurrency, replicas, stage.seconds)
         requests = served.as_seen(one.delay)
         if not is_open_loop:
             # One that is too large fails at once, if the users got as far.
@@ -63,7 +56,7 @@ def simulate_stage(
         return served, requests, row
 
     served, requests, row = played(server)
-    faster, slower = (played(one)[2] for one in doubted(calibration))
+    faster, slower = (played(one)[2] for one in fastest_and_slowest(calibration))
     for name in (f"{wait}_p{percent}" for wait in ("first_token", "token", "runtime") for percent in PERCENTILES):
         for column, outermost in ((f"{name}_low_s", min), (f"{name}_high_s", max)):
             bounds = [one[column] for one in (row, faster, slower)]
@@ -90,16 +83,16 @@ def size_limit_of(server: Server) -> str:
     return f"{what} of {server.longest_request:,.0f} tokens"
 
 
-def too_long(server: Server, traffic: Traffic) -> NDArray[np.bool_]:
+def too_long(server: Server, traffic: Workload) -> NDArray[np.bool_]:
     return traffic.prompt_tokens.astype(np.int64) + traffic.output_tokens > server.longest_request
 
 
 def server_of(calibration: Calibration) -> Server:
-    assert calibration.server is not None and calibration.holds
+    assert calibration.server is not None and calibration.is_valid
     return calibration.server
 
 
-def doubted(calibration: Calibration) -> tuple[Server, Server]:
+def fastest_and_slowest(calibration: Calibration) -> tuple[Server, Server]:
     """The fastest and the slowest that the server may be."""
     server = server_of(calibration)
     return server.slowed(1 / (1 + calibration.doubt)), server.slowed(1 + calibration.doubt)
@@ -109,19 +102,19 @@ def taken(requests: Requests, chosen: np.ndarray | slice) -> Requests:
     return Requests(*(getattr(requests, field.name)[chosen] for field in fields(Requests)))
 
 
-def steps_a_prompt(server: Server, lengths: Traffic) -> float:
+def steps_a_prompt(server: Server, lengths: Workload) -> float:
     """The mean, over those that fit. Such steps are simulated one by one."""
     prompts = np.where(lengths.prompt_tokens < server.longest_request, lengths.prompt_tokens, 0)
     return float(np.average(prompts, weights=lengths.counts)) / server.bounds.step_tokens
 
 
-def steady_requests(server: Server, lengths: Traffic) -> int:
+def steady_requests(server: Server, lengths: Workload) -> int:
     """Fewer where prompts take many steps each."""
     share = _USUAL_STEPS_A_PROMPT / max(steps_a_prompt(server, lengths), _USUAL_STEPS_A_PROMPT)
     return round(STEADY_REQUESTS * max(share, _LEAST_STEADY_SHARE))
 
 
-def saturation_rate(server: Server, lengths: Traffic) -> float:
+def saturation_rate(server: Server, lengths: Workload) -> float:
     """Requests a second that one replica gets through while there is always a queue."""
     served = serve(server, lengths.drawn(steady_requests(server, lengths), np.random.default_rng(0)))
     began_at = np.sort(served.first_token_at[~np.isnan(served.first_token_at)])
@@ -135,7 +128,7 @@ def saturation_rate(server: Server, lengths: Traffic) -> float:
     return float(len(began_at) / np.nanmax(served.ended_at))
 
 
-def beyond_reach(calibration: Calibration, traffic: Traffic, usages: Sequence[Usage]) -> list[str]:
+def beyond_reach(calibration: Calibration, traffic: Workload, usages: Sequence[Usage]) -> list[str]:
     reach, notes = calibration.reach, []
     prompts = traffic.prompt_tokens.astype(np.int64)
     longer = (prompts > _LENGTH_MARGIN * reach.prompt_tokens) | (

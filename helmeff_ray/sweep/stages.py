@@ -1,4 +1,4 @@
-"""A load test's keys become its stages."""
+"""Turn the keys of a load test into its stages."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,15 +11,15 @@ import numpy as np
 from helmeff_ray.config.load_test import MAX_RATE, MAX_REQUESTS_A_STAGE, MAX_SECONDS, LoadTest
 from helmeff_ray.errors import InputError
 from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.traffic import Stage, Traffic
+from helmeff_ray.sweep.traffic import Stage, Workload, stage_name
 
 DEFAULT_SECONDS = 60
-# Users go round a list of this many requests.
+# A closed loop cycles through a list of this many requests.
 _USERS_REQUESTS = 20_000
 
 
-def traffic_of_grid(cells: Sequence[Cell]) -> Traffic:
-    return Traffic(np.array([cell.prompt_tokens for cell in cells]), np.array([cell.output_tokens for cell in cells]))
+def traffic_of_grid(cells: Sequence[Cell]) -> Workload:
+    return Workload(np.array([cell.prompt_tokens for cell in cells]), np.array([cell.output_tokens for cell in cells]))
 
 
 class PlannedStage(NamedTuple):
@@ -32,42 +32,42 @@ class PlannedStage(NamedTuple):
     # None for users, who send as fast as they are answered.
     requests: int | None
     # Every request of the stage has the lengths of one of these.
-    lengths: Traffic
+    lengths: Workload
     draw: Callable[[], Stage]
 
 
-def stages_of(load: LoadTest, source: Traffic, seed: int) -> Iterator[PlannedStage]:
+def stages_of(load: LoadTest, source: Workload, seed: int) -> Iterator[PlannedStage]:
     """Every target gets the same requests."""
     source = replace(source, output_tokens=np.maximum(source.output_tokens, 1))
     seconds, share = load.seconds or DEFAULT_SECONDS, load.shared_prefix
-    suffix = f"-prefix{share:g}" if share else ""
+    named = partial(stage_name, shared_prefix=share)
 
     def at_rate(name: str, rate: float) -> Stage:
-        traffic = source.at_rate(rate, seconds, _chance(seed, name), constant=load.arrivals == "constant")
+        traffic = source.at_rate(rate, seconds, _rng(seed, name), constant=load.arrivals == "constant")
         return Stage(name, load.arrivals, traffic, seconds, rate=rate, shared_prefix=share)
 
     def of_users(name: str, users: int) -> Stage:
-        traffic = source.drawn(_USERS_REQUESTS, _chance(seed, name))
+        traffic = source.drawn(_USERS_REQUESTS, _rng(seed, name))
         return Stage(name, "users", traffic, seconds, concurrency=users, shared_prefix=share)
 
     for rate in load.rate or ():
-        name = f"{load.arrivals}-{rate:g}{suffix}"
+        name = named(load.arrivals, rate)
         _require_bounded(name, rate * seconds)
         yield PlannedStage(name, seconds, rate, max(1, round(rate * seconds)), source, partial(at_rate, name, rate))
     for users in load.concurrency or ():
-        name = f"users-{users}{suffix}"
+        name = named("users", concurrency=users)
         yield PlannedStage(name, seconds, users, None, source, partial(of_users, name, users))
     for speed in load.speed or (1,) if load.plays_trace else ():
-        stage = _trace_stage(f"trace-{speed:g}x{suffix}", load, source, speed)
+        stage = _trace_stage(named("trace", speed=speed), load, source, speed)
         requests = stage.traffic
         yield PlannedStage(stage.name, stage.seconds, stage.rate or 0, len(requests), requests, partial(replace, stage))
 
 
-def _chance(seed: int, name: str) -> np.random.Generator:
+def _rng(seed: int, name: str) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
-def _trace_stage(name: str, load: LoadTest, source: Traffic, speed: float) -> Stage:
+def _trace_stage(name: str, load: LoadTest, source: Workload, speed: float) -> Stage:
     if source.arrival_s is None:
         raise InputError(
             f"{load.workload} has no arrival times. Give load.rate or load.concurrency, or name its column: "
@@ -84,7 +84,7 @@ def _trace_stage(name: str, load: LoadTest, source: Traffic, speed: float) -> St
     _require_bounded(name, count)
     if count > MAX_RATE * max(seconds, 1):
         raise InputError(f"The stage {name} has more than {MAX_RATE:,} requests a second. Lower load.speed.")
-    traffic = Traffic(source.prompt_tokens[:count], source.output_tokens[:count], arrivals[:count])
+    traffic = Workload(source.prompt_tokens[:count], source.output_tokens[:count], arrivals[:count])
     rate = count / seconds if seconds else None
     return Stage(name, "trace", traffic, seconds, rate=rate, shared_prefix=load.shared_prefix)
 
@@ -98,7 +98,7 @@ def _require_bounded(name: str, requests: float) -> None:
 
 
 def identity_of(stage: Stage) -> str:
-    """Equal for two stages only if they ask the same."""
+    """A checksum that is equal for two stages only if they send the same requests."""
     traffic, checksum = stage.traffic, zlib.crc32(f"{stage.seconds:g}".encode())
     for column in (traffic.prompt_tokens, traffic.output_tokens, traffic.arrival_s):
         if column is not None:

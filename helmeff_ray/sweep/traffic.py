@@ -1,67 +1,102 @@
-"""Requests to be played against a server, real or simulated."""
+"""A workload and a stage of load, whether they are measured, simulated or priced."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-# "users": each sends its next request when its last has ended. "trace": at times that were given.
+# "users" is a closed loop, in which each user waits for a reply before sending again. "trace" replays given times.
 Arrivals = Literal["poisson", "constant", "users", "trace"]
-# A probe is fitted on, and its check is not.
+# The simulator is fitted on a probe's stages, but not on its check.
 Purpose = Literal["load", "probe", "check"]
+
+_INT32_BITS = 32
 
 
 @dataclass(frozen=True)
-class Traffic:
+class Workload:
     prompt_tokens: NDArray[np.integer]
     output_tokens: NDArray[np.integer]
-    # Rising from 0. None where the source has no times.
+    # Seconds since the first arrival, in rising order. None if the source has no times.
     arrival_s: NDArray[np.float64] | None = None
-    # How many requests each entry stands for; None for one each. Never beside `arrival_s`.
+    # How many requests each entry stands for. None means one each, which is always so with `arrival_s`.
     counts: NDArray[np.integer] | None = None
     # The parts of each prompt that a provider read from its cache, and wrote to it. Only prices depend on them.
     cached_tokens: NDArray[np.integer] | None = None
     cache_write_tokens: NDArray[np.integer] | None = None
+    # The batch size at which each entry is priced, if the source states one. A server under load forms its own.
+    batch_sizes: NDArray[np.int32] | None = None
     # Whether the source shows that prompts share prefixes, which a server's prefix cache would not compute again.
     shares_prefixes: bool = False
-    # The resolution of the source's clock, if arrivals were spread over its ticks; else 0.
+    # The resolution of the source's clock, if arrivals were spread over its ticks; otherwise 0.
     tick_s: float = 0
 
     def __len__(self) -> int:
         return len(self.prompt_tokens)
 
-    def taken(self, chosen: NDArray[np.intp] | slice) -> "Traffic":
+    @property
+    def cache_parts(self) -> dict[str, NDArray[np.integer]]:
+        """`cached_tokens` and `cache_write_tokens`, as far as they are known."""
+        parts = {"cached_tokens": self.cached_tokens, "cache_write_tokens": self.cache_write_tokens}
+        return {name: tokens for name, tokens in parts.items() if tokens is not None}
+
+    def mean(self, values: ArrayLike) -> float:
+        """The mean over all requests of a value that is given for each entry."""
+        return float(np.average(np.asarray(values), weights=self.counts))
+
+    def taken(self, chosen: NDArray[np.intp] | slice) -> Self:
         arrays: dict[str, Any] = {name: one[chosen] for name, one in vars(self).items() if isinstance(one, np.ndarray)}
         return replace(self, **arrays)
 
-    def drawn(self, count: int, chance: np.random.Generator) -> "Traffic":
-        """Lengths in its own mix, in a random order. A short list is used up before any entry comes again."""
+    def distinct(self) -> Self:
+        """The same lengths, with equal requests counted as one entry so that they are priced once."""
+        if self.counts is not None or self.batch_sizes is not None or self.cache_parts:
+            return self
+        # Both lengths go into one key, of 32 bits where they fit: that sorts faster, in half the memory.
+        output_bits = int(self.output_tokens.max()).bit_length()
+        key_bits = int(self.prompt_tokens.max()).bit_length() + output_bits
+        keys: NDArray[Any] = self.prompt_tokens.astype(np.int32 if key_bits < _INT32_BITS else np.int64)
+        keys <<= output_bits
+        keys |= self.output_tokens
+        keys.sort()
+        starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+        keys = keys[starts]
+        counts = np.empty(len(starts), np.int32)
+        np.subtract(starts[1:], starts[:-1], out=counts[:-1], casting="unsafe")
+        counts[-1] = len(self.prompt_tokens) - starts[-1]
+        prompt, output = keys >> output_bits, keys & (2**output_bits - 1)
+        return type(self)(prompt.astype(np.int32, copy=False), output.astype(np.int32, copy=False), counts=counts)
+
+    def drawn(self, count: int, rng: np.random.Generator) -> "Workload":
+        """Sample its lengths in a random order. A short list is used up before any entry is repeated."""
         weights = np.ones(len(self)) if self.counts is None else self.counts
-        # Evenly spaced through the entries by size, so that two draws differ in order and hardly in mix.
+        # Systematic sampling by size, so that two draws differ in their order and hardly in their mix.
         by_size = np.argsort(self.prompt_tokens + self.output_tokens, kind="stable")
         reached = np.cumsum(weights[by_size])
-        points = (np.arange(count) + chance.random()) * reached[-1] / max(count, 1)
-        chosen = chance.permutation(by_size[np.searchsorted(reached, points, side="right")])
-        return Traffic(self.prompt_tokens[chosen], self.output_tokens[chosen])
+        points = (np.arange(count) + rng.random()) * reached[-1] / max(count, 1)
+        chosen = rng.permutation(by_size[np.searchsorted(reached, points, side="right")])
+        return Workload(self.prompt_tokens[chosen], self.output_tokens[chosen])
 
-    def at_rate(self, rate: float, seconds: float, chance: np.random.Generator, constant: bool = False) -> "Traffic":
-        """Poisson arrivals are drawn given their number, so that a stage offers just the rate that it names."""
+    def at_rate(self, rate: float, seconds: float, rng: np.random.Generator, constant: bool = False) -> "Workload":
+        """The number of Poisson arrivals is fixed, so that a stage offers exactly the rate that it names."""
         count = max(1, round(rate * seconds))
-        arrivals = np.arange(count) / rate if constant else np.sort(chance.uniform(0, count / rate, count))
-        lengths = self.drawn(count, chance)
-        return Traffic(lengths.prompt_tokens, lengths.output_tokens, arrivals)
+        arrivals = np.arange(count) / rate if constant else np.sort(rng.uniform(0, count / rate, count))
+        return replace(self.drawn(count, rng), arrival_s=arrivals)
+
+
+Traffic = Workload  # TRANSITIONAL
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A stretch of load, as it is asked for."""
+    """A period of load as it is asked for, to be sent to a real server or a simulated one."""
 
     name: str
     arrivals: Arrivals
-    # With `arrival_s`, unless users take its entries in turn.
-    traffic: Traffic
-    # No request is begun after this.
+    # The requests that it sends. They have arrival times, except in a closed loop.
+    traffic: Workload
+    # No request starts after this time.
     seconds: float
     rate: float | None = None
     concurrency: int | None = None
@@ -69,3 +104,20 @@ class Stage:
     # The share of each prompt that all requests have in common.
     shared_prefix: float = 0.0
     keeps_token_times: bool = False
+
+
+def stage_name(
+    arrivals: Arrivals | None,
+    rate: float | None = None,
+    concurrency: int | None = None,
+    speed: float | None = None,
+    shared_prefix: float = 0,
+) -> str:
+    """Such as `poisson-20`, `users-8` or `trace-2x`. An imported stage may not state its arrivals, rate or speed."""
+    if concurrency:
+        name = f"users-{concurrency}"
+    elif arrivals == "trace":
+        name = f"trace-{speed:g}x" if speed else "trace"
+    else:
+        name = f"{arrivals or 'rate'}-{rate:g}" if rate else "load"
+    return f"{name}-prefix{shared_prefix:g}" if shared_prefix else name

@@ -11,10 +11,12 @@ from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.analysis.fits.surface import Prediction
 from helmeff_ray.analysis.models.cost_model import CostModel, NoAnswer
 from helmeff_ray.analysis.models.host import host_warning
-from helmeff_ray.analysis.prices.costs import Rates
-from helmeff_ray.analysis.prices.workload import PERCENTILE_COLUMNS, Figures, Pricer, PricerAt, Workload
+from helmeff_ray.analysis.prices.costs import price_labels, request_figures
+from helmeff_ray.analysis.prices.workload import PERCENTILE_COLUMNS, Figures, Pricer, PricerAt, per_request, totals_of
+from helmeff_ray.config.prices import Price
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm import workload as helm
+from helmeff_ray.sweep.traffic import Workload
 from helmeff_ray.verbs.question import Question
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 
@@ -51,20 +53,18 @@ def choose(models: Sequence[CostModel], target: str | None, run_dir: PathLike) -
 def answer(
     question: Question,
     models: Sequence[CostModel],
-    rates_for: Callable[[CostModel], Rates],
+    price_of: Callable[[CostModel], Price],
     predictor_at: PredictorAt,
     labels_for: Callable[[CostModel], dict[str, Any]],
 ) -> pa.Table:
     """Each target's rows together, the fastest target first."""
 
-    def pricer_at(model: CostModel, rates: Rates, batch_size: int) -> Pricer:
+    def pricer_at(model: CostModel, price: Price, batch_size: int) -> Pricer:
         predictor = predictor_at(model, batch_size, question.completions)
 
-        def pricer(
-            prompt: Floats, output: Floats, cached: Floats | float = 0, cache_write: Floats | float = 0
-        ) -> Figures:
+        def pricer(prompt: Floats, output: Floats, **cache: Floats) -> Figures:
             whole = predictor(prompt, output)
-            figures = rates.figures(whole, prompt, output, batch_size, question.completions, cached, cache_write)
+            figures = request_figures(model, price, whole, prompt, output, batch_size, question.completions, **cache)
             return figures | _token_times(predictor, whole, prompt, output)
 
         return pricer
@@ -72,13 +72,13 @@ def answer(
     tables, refusals = [], []
     notes: list[tuple[str, str | None]] = []
     for model in models:
-        rates = rates_for(model)
+        price = price_of(model)
         try:
-            figures = _figures(question, model, partial(pricer_at, model, rates))
+            figures = _figures(question, model, partial(pricer_at, model, price))
         except NoAnswer as error:
             refusals.append((model.target, f"no answer, since {error}"))
             continue
-        constants = _constants(question, model, rates) | _training(model, figures) | labels_for(model)
+        constants = _constants(question, model, price) | _training(model, figures) | labels_for(model)
         tables.append(_labelled(figures, model.target, constants))
         notes += [(model.target, note) for note in _notes(question, model, figures)]
     if not tables:
@@ -102,8 +102,8 @@ def _figures(question: Question, model: CostModel, pricer_at: PricerAt) -> pa.Ta
     if question.is_helm:
         return _helm_figures(question, model, pricer_at)
     if question.workload is None or question.per_request:
-        return question.requests.per_request(pricer_at, question.batch_size)
-    return table_of([question.requests.totals(pricer_at, question.batch_size, question.completions)])
+        return per_request(question.requests, pricer_at, question.batch_size)
+    return table_of([totals_of(question.requests, pricer_at, question.batch_size, question.completions)])
 
 
 def _helm_figures(question: Question, model: CostModel, pricer_at: PricerAt) -> pa.Table:
@@ -119,17 +119,17 @@ def _helm_figures(question: Question, model: CostModel, pricer_at: PricerAt) -> 
     requests = Workload(
         np.array([round(instance.prompt_tokens) for instance in instances]),
         np.array([round(instance.output_tokens) for instance in instances]),
-        np.array([instance.requests for instance in instances]),
+        counts=np.array([instance.requests for instance in instances]),
     )
-    return table_of([requests.totals(pricer_at, question.batch_size, question.completions)])
+    return table_of([totals_of(requests, pricer_at, question.batch_size, question.completions)])
 
 
-def _constants(question: Question, model: CostModel, rates: Rates) -> dict[str, Any]:
+def _constants(question: Question, model: CostModel, price: Price) -> dict[str, Any]:
     return {
         "batch_size": question.batch_size,
         "completions": question.completions,
         "kind": model.kind,
-        **rates.labels(),
+        **price_labels(model, price),
         "failure_rate": model.failure_rate,
         "caveat": model.caveat,
     }

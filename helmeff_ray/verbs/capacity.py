@@ -5,13 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from helmeff_ray.analysis.prices.costs import Rates
+from helmeff_ray.config.prices import Price
 from helmeff_ray.errors import InputError
 from helmeff_ray.serving import costs
-from helmeff_ray.serving.capacity import Capacity, Goal, capacity_of
+from helmeff_ray.serving.capacity import Capacity, PercentileSLO, capacity_of
 from helmeff_ray.serving.peak import LEAST_TRACE_S, Peak, duration_of
-from helmeff_ray.serving.simulation import doubted, server_of, too_long
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.serving.simulation import fastest_and_slowest, server_of, too_long
+from helmeff_ray.sweep.traffic import Workload
 from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.check_command import check_command
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
@@ -50,10 +50,10 @@ def capacity(
     price_lists = {one.run_dir: pricing(one.run_dir, prices, gpu_usd_per_hour) for one in everyone}
     servers.require_a_simulator(targets, traffic)
 
-    def rates_of(one: servers.StoredTarget) -> Rates:
+    def price_of(one: servers.StoredTarget) -> Price:
         return price_lists[one.run_dir](one.model)
 
-    apis = [(one.name, rates_of(one)) for one in everyone]
+    apis = [(one.name, price_of(one)) for one in everyone]
     duration_s = duration_of(traffic)
     if duration_s is None and traffic.arrival_s is not None:
         warn_once([("workload", f"its times span under {LEAST_TRACE_S:g} s, too little for a peak; give --rate")])
@@ -63,13 +63,13 @@ def capacity(
 
     rows, notes = [], list[tuple[str, str | None]]()
     for one in targets:
-        found = capacity_of(one.calibration, traffic, goal, constant) if one.calibration.holds else None
-        if found is None and rates_of(one).token_price is None:
+        found = capacity_of(one.calibration, traffic, goal, constant) if one.calibration.is_valid else None
+        if found is None and not price_of(one).is_by_token:
             notes.append((one.name, f"not simulated: {one.calibration.problem}"))
             if not one.record.stages:
                 continue
         command = check_command(one, found, goal.limits, workload, columns or {}, constant) if found else None
-        rows += [demand.row(one, found, rates_of(one), command) for demand in demands]
+        rows += [demand.row(one, found, price_of(one), command) for demand in demands]
         notes += [(one.name, note) for note in [*one.notes_on(traffic), *found.extrapolations]] if found else []
     runs = [(own, [one.model for one in everyone if one.run_dir == folder]) for folder, own in price_lists.items()]
     warn_of_unused_prices(*runs, target_names=[row["target"] for row in rows])
@@ -83,28 +83,28 @@ def capacity(
     return table_of(rows, arrivals=arrivals)
 
 
-def _goal(first_token_s: float | None, token_s: float | None, percentile: float) -> Goal:
+def _goal(first_token_s: float | None, token_s: float | None, percentile: float) -> PercentileSLO:
     limits = servers.limits_from(first_token_s, token_s)
     if not any(limits):
         raise InputError("Give a limit in seconds: --first-token-s, --token-s or both.")
     # Above that, a simulation has too few requests in the tail.
     servers.check_number("--percentile", percentile or 0, 1, 99.9)
-    return Goal(limits, percentile)
+    return PercentileSLO(limits, percentile)
 
 
 @dataclass(frozen=True)
 class _Demand:
-    goal: Goal
-    traffic: Traffic
+    goal: PercentileSLO
+    traffic: Workload
     # As given, or that of the whole trace.
     mean_rate: float | None
     # Of a trace that is sized for its peak.
     duration_s: float | None
-    # Every target's rates, of which those by the token are the alternatives to a replica.
-    apis: list[tuple[str, Rates]]
+    # Every target's price, of which those by the token are the alternatives to a replica.
+    apis: list[tuple[str, Price]]
 
     def row(
-        self, target: servers.StoredTarget, found: Capacity | None, rates: Rates, command: str | None
+        self, target: servers.StoredTarget, found: Capacity | None, price: Price, command: str | None
     ) -> dict[str, Any]:
         """`found` is None for a target that cannot be simulated, whose latency is not known."""
         peak = Peak(server_of(target.calibration), self.traffic, self.duration_s) if found and self.duration_s else None
@@ -116,22 +116,22 @@ class _Demand:
             problem = "a stretch of the trace misses the SLO even on idle servers. More replicas do not help"
         times = found.times if found else (None, None)
         served = ~too_long(server_of(target.calibration), self.traffic) if found and found.max_rate else True
-        request = costs.MeanRequest.of(self.traffic, served)
-        bills = [(name, usd) for name, own in self.apis if (usd := request.usd_by_the_token(own)) is not None]
-        cheapest_api = min(bills, key=lambda bill: bill[1], default=None)
+        cost = costs.CostColumns(price, found, self.traffic, served)
+        gpus = target.model.gpus or None
         return {
             "target": target.name,
             "device": target.model.device,
             **{name: getattr(found, name, None) for name in _OF_A_REPLICA},
-            **costs.unit_costs(found, rates, request),
+            **cost.unit(),
             "rate": rate,
             "rate_is_peak": peak is not None,
             "replicas": replicas,
             "replicas_low": fewest,
             "replicas_high": most,
-            **costs.fleet_costs(self.mean_rate, replicas, rates, request),
-            "gpus_per_replica": rates.gpus,
-            **costs.break_even(found, rates, request, cheapest_api, peak_to_mean),
+            "gpus": replicas * gpus if replicas and gpus else None,
+            **cost.fleet(self.mean_rate, replicas),
+            "gpus_per_replica": gpus,
+            **cost.break_even(self.apis, peak_to_mean),
             "percentile": float(self.goal.percentile),
             **{
                 name: seconds if seconds and math.isfinite(seconds) else None
@@ -141,8 +141,8 @@ class _Demand:
             "extrapolated": bool(found and found.extrapolations),
             "check_error": target.calibration.check_error,
             "problem": problem,
-            "price_date": rates.price_date,
-            "price_source": rates.price_source,
+            "price_date": price.date,
+            "price_source": price.source,
             "run": str(target.run_dir),
             "check_command": command,
             "mean_rate": self.mean_rate,
@@ -161,7 +161,7 @@ class _Demand:
         replicas = peak.replicas(server_of(target.calibration), self.goal, found.max_rate)
         if replicas is None:
             return [None, None, None]
-        faster, slower = doubted(target.calibration)
+        faster, slower = fastest_and_slowest(target.calibration)
         fewest = peak.replicas(faster, self.goal, found.max_rate_high) if replicas > 1 else 1
         most = peak.replicas(slower, self.goal, found.max_rate_low, least=replicas) if found.max_rate_low else None
         return [replicas, min(fewest or replicas, replicas), most]

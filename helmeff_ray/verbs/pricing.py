@@ -12,7 +12,7 @@ from helmeff_ray.verbs.tables import PathLike, warn_once
 
 
 def pricing(run_dir: Path, prices: PathLike | None, gpu_usd_per_hour: float | None) -> PriceList:
-    """Call the result with a cost model for its rates."""
+    """Call the result with a cost model for its price."""
     if gpu_usd_per_hour is not None and not (math.isfinite(gpu_usd_per_hour) and gpu_usd_per_hour >= 0):
         raise InputError("--gpu-usd-per-hour takes 0 or more.")
     from_file = read_price_file(Path(prices).expanduser()) if prices else {}

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from helmeff_ray.analysis.prices.workload import Workload
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import MOST_TOKENS
 from helmeff_ray.interop.helm.runs import HelmRun, read_runs
 from helmeff_ray.interop.tabular.in_memory import InMemory
-from helmeff_ray.interop.workload_table import read_workload
+from helmeff_ray.interop.traffic import read_workload
 from helmeff_ray.sweep.cells import Cell
+from helmeff_ray.sweep.traffic import Workload
 from helmeff_ray.verbs.tables import warn_once
 
 # An output of 0 tokens scores the prompt.
@@ -82,7 +82,7 @@ class Question:
         if self.workload is None:
             return Workload(np.array([self.prompt_tokens], np.int32), np.array([self.output_tokens], np.int32))
         name, origin = workload_origin(self.workload)
-        requests, notes = read_workload(origin, self.columns or {}, self.batch_size)
+        requests, notes = read_workload(origin, self.columns or {}, batch_size=self.batch_size)
         warn_once((name, note) for note in notes)
         return requests if self.per_request else requests.distinct()
 

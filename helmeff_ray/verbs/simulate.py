@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.serving.play import serve
+from helmeff_ray.serving.replay import serve
 from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.simulation import server_of, simulate_stage, steady_requests
 from helmeff_ray.serving.stage_summary import Requests
 from helmeff_ray.sweep.measurement import Status
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Arrivals, Stage, Workload, stage_name
 from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.question import WorkloadLike
 from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
@@ -55,19 +55,18 @@ def simulate(
     servers.require_a_simulator(targets, source)
 
     rows, tables = [], []
-    notes = [(one.name, f"not simulated: {one.calibration.problem}") for one in targets if not one.calibration.holds]
-    for one in (one for one in targets if one.calibration.holds):
+    notes = [(one.name, f"not simulated: {one.calibration.problem}") for one in targets if not one.calibration.is_valid]
+    for one in (one for one in targets if one.calibration.is_valid):
         notes += [(one.name, note) for note in one.notes_on(source) if note]
         for load in loads:
-            traffic = load.traffic(source, server_of(one.calibration))
-            until_s = seconds or math.inf
-            stage = simulate_stage(one.calibration, traffic, limits, load.users, replicas, load.rate, until_s)
-            labels = {"target": one.name, "stage": load.name}
-            asked = {"rate": load.offered_rate(traffic), "concurrency": load.users, "replicas": replicas}
+            stage = load.stage(source, server_of(one.calibration))
+            result = simulate_stage(one.calibration, stage, limits, replicas)
+            labels = {"target": one.name, "stage": stage.name}
+            asked = {"rate": stage.rate, "concurrency": stage.concurrency, "replicas": replicas}
             source_of = {"simulated": True, "check_error": one.calibration.check_error, "run": str(one.run_dir)}
-            rows.append(labels | asked | stage.row | source_of | {"caveat": servers.caveat_of(source)})
-            tables += [_request_rows(labels, stage.requests, str(one.run_dir))] if per_request else []
-            notes += [(one.name if len(loads) == 1 else f"{one.name} at {load.name}", note) for note in stage.notes]
+            rows.append(labels | asked | result.row | source_of | {"caveat": servers.caveat_of(source)})
+            tables += [_request_rows(labels, result.requests, str(one.run_dir))] if per_request else []
+            notes += [(one.name if len(loads) == 1 else f"{one.name} at {stage.name}", note) for note in result.notes]
     warn_once(notes)
     return pa.concat_tables(tables) if per_request else table_of(rows)
 
@@ -86,18 +85,16 @@ class _Load:
     def plays_trace(self) -> bool:
         return not (self.rate or self.users)
 
-    @property
-    def name(self) -> str:
-        if self.rate:
-            return f"{'constant' if self.constant else 'poisson'}-{self.rate:g}"
-        return f"users-{self.users}" if self.users else "trace" + (f"-x{self.speed:g}" if self.speed else "")
+    def stage(self, source: Workload, server: Server) -> Stage:
+        traffic, rate = self._requests(source, server), self.rate and float(self.rate)
+        arrivals: Arrivals = "users" if self.users else "constant" if self.constant else "poisson"
+        if self.plays_trace and traffic.arrival_s is not None:
+            arrivals, span_s = "trace", float(np.ptp(traffic.arrival_s))
+            rate = (len(traffic) - 1) / span_s if span_s else None
+        name = stage_name(arrivals, rate, self.users, self.speed or 1)
+        return Stage(name, arrivals, traffic, self.seconds or math.inf, rate, self.users)
 
-    def offered_rate(self, traffic: Traffic) -> float | None:
-        if not self.plays_trace or traffic.arrival_s is None:
-            return self.rate and float(self.rate)
-        return (len(traffic) - 1) / span_s if (span_s := float(np.ptp(traffic.arrival_s))) else None
-
-    def traffic(self, source: Traffic, server: Server) -> Traffic:
+    def _requests(self, source: Workload, server: Server) -> Workload:
         chance = np.random.default_rng(self.seed)
         steady = max(
             round(steady_requests(server, source) * max(1, self.replicas / _REPLICAS_A_STAGE)),

@@ -10,7 +10,7 @@ from helmeff_ray.analysis.prices.earlier import EARLIER_LISTS
 from helmeff_ray.analysis.prices.price_list import PriceList
 from helmeff_ray.analysis.prices.sources import shipped_prices
 from helmeff_ray.config.load import load_config
-from helmeff_ray.config.prices import Price, TokenPrice
+from helmeff_ray.config.prices import Price
 from tests.release.folders import copy_of, edited_manifest
 from tests.support.known import grid_samples, run_of, table_of
 
@@ -121,9 +121,9 @@ def test_an_endpoint_is_priced_by_the_hour_or_says_why_not(ask, tmp_path):
 
 
 def test_one_side_of_a_token_price_replaces_that_side_only():
-    model = on(None, price=TokenPrice(input_usd_per_million=1, output_usd_per_million=4, date="2026-01"))
-    rates = PriceList({}, {"m": Price(output_usd_per_million=9)})(model)
-    assert (rates.token_price.of(1e6, 0), rates.token_price.of(0, 1e6), rates.price_date) == (1, 9, None)
+    model = on(None, price=Price(input_usd_per_million=1, output_usd_per_million=4, date="2026-01"))
+    price = PriceList({}, {"m": Price(output_usd_per_million=9)})(model)
+    assert (price.of(1e6, 0), price.of(0, 1e6), price.date) == (1, 9, None)
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.analysis.prices.price_list import PriceList
 from helmeff_ray.config.load import load_config
-from helmeff_ray.config.prices import Price, TokenPrice
-from helmeff_ray.serving.costs import MeanRequest
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.config.prices import Price
+from helmeff_ray.serving.costs import CostColumns
+from helmeff_ray.sweep.traffic import Workload
 from tests.support.commands import rows
 
 HAIKU = "claude_haiku_5_5"
@@ -30,17 +29,17 @@ def test_tiers_and_cache_rates_apply_to_each_request():
     assert models["gpt_6_luna"].price.of(1e6, 1e6, 5e5) == pytest.approx(0.1 + 0.01 + 0.75)
 
     # The mean prompt is below the tier, and one request in four is above it.
-    traffic = Traffic(np.array([1000, 200_000]), np.array([100, 100]), counts=np.array([3, 1]))
-    assert 4e6 * MeanRequest.of(traffic).usd_by_the_token(Rates(token_price=price)) == pytest.approx(450 + 100_250)
+    traffic = Workload(np.array([1000, 200_000]), np.array([100, 100]), counts=np.array([3, 1]))
+    assert 4e6 * CostColumns(price, None, traffic).request_usd(price) == pytest.approx(450 + 100_250)
 
     # As an earlier release stored it.
-    flat = TokenPrice(input_usd_per_million=0.1, output_usd_per_million=0.5, date="2026-10")
+    flat = Price(input_usd_per_million=0.1, output_usd_per_million=0.5, date="2026-10")
     model = CostModel(target="t", model="t", backend="anthropic", kind="denoised", id="claude-haiku-5-5", price=flat)
-    assert PriceList({}, {})(model).token_price.of(150_000, 0) == pytest.approx(0.075)
+    assert PriceList({}, {})(model).of(150_000, 0) == pytest.approx(0.075)
 
     rates = {"input_usd_per_million": 1, "output_usd_per_million": 2}
     typed = shipped(*(f"model.{HAIKU}.price.{name}={usd}" for name, usd in rates.items()))[HAIKU].price
-    from_file = PriceList({}, {"t": Price(**rates)})(model).token_price
+    from_file = PriceList({}, {"t": Price(**rates)})(model)
     assert [own.of(1e6, 1e6, 5e5) for own in (typed, from_file)] == pytest.approx([3, 3])
 
 

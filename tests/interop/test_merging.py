@@ -13,7 +13,7 @@ import helmeff_ray
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.helm.own_suite import read_notes, suite_folder
 from helmeff_ray.interop.tabular.in_memory import InMemory
-from helmeff_ray.interop.workload_table import read_workload
+from helmeff_ray.interop.traffic import read_workload
 from helmeff_ray.store.ledger import Ledger
 from helmeff_ray.store.trials import read_trials
 from helmeff_ray.store.writer import RunWriter
@@ -167,7 +167,7 @@ def test_stages_need_their_rows_and_are_not_for_helm(cli, tmp_path):
     ],
 )
 def test_a_workload_in_memory(given):
-    workload, _ = read_workload(InMemory(given), {})
+    workload, _ = read_workload(InMemory(given), {}, batch_size=1)
     assert (list(workload.prompt_tokens), list(workload.output_tokens)) == ([8, 9], [2, 3])
 
 
@@ -177,7 +177,7 @@ def test_a_workload_in_memory(given):
 )
 def test_a_workload_in_memory_that_is_none(given, cause):
     with pytest.raises(InputError, match=cause):
-        read_workload(InMemory(given), {})
+        read_workload(InMemory(given), {}, batch_size=1)
 
 
 def test_every_file_of_an_export_may_be_named_as_a_shell_would(cli, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.tabular import json_records
-from helmeff_ray.interop.workload_table import read_workload
+from helmeff_ray.interop.traffic import read_workload
 from helmeff_ray.textfile import decode
 
 EXPECTED = [(1200, 30), (7, 0)]
@@ -35,7 +35,7 @@ def read(tmp_path):
 
     def call(content, name="w.csv", **chosen):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        workload, notes = read_workload(tmp_path / name, chosen)
+        workload, notes = read_workload(tmp_path / name, chosen, batch_size=1)
         return list(zip(workload.prompt_tokens, workload.output_tokens, strict=True)), "\n".join(notes)
 
     return call

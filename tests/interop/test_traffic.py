@@ -9,14 +9,14 @@ import pytest
 
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.tabular.in_memory import InMemory
-from helmeff_ray.interop.traffic import read_traffic
+from helmeff_ray.interop.traffic import read_workload
 
 
 @pytest.fixture
 def read(tmp_path):
     def call(text, needs_times=None, **chosen):
         (tmp_path / "t").write_text(text)
-        traffic, notes = read_traffic(tmp_path / "t", chosen, needs_times)
+        traffic, notes = read_workload(tmp_path / "t", chosen, needs_times)
         return traffic, "\n".join(notes)
 
     return call
@@ -109,11 +109,11 @@ def test_unclear_times_are_never_played(read, text, cause):
 @pytest.mark.parametrize("start", [datetime(2024, 5, 1), timedelta(0)])
 def test_a_tables_own_types_of_time(start):
     table = pa.table({"timestamp": [start, start + timedelta(seconds=1.25)], "isl": [1, 2], "osl": [1, 1]})
-    assert list(read_traffic(InMemory(table), {})[0].arrival_s) == [0, 1.25]
+    assert list(read_workload(InMemory(table), {})[0].arrival_s) == [0, 1.25]
 
 
 def test_azures_trace(reference):
-    traffic, _ = read_traffic(reference / "traces/AzureLLMInferenceTrace_conv.csv", {})
+    traffic, _ = read_workload(reference / "traces/AzureLLMInferenceTrace_conv.csv", {})
     assert len(traffic) == 19366 and traffic.arrival_s[1] == pytest.approx(4.314579, abs=1e-6)
     assert (np.diff(traffic.arrival_s) >= 0).all()
 

@@ -10,8 +10,7 @@ from google.genai.types import GenerateContentResponseUsageMetadata
 from openai.types.responses import ResponseUsage
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.traffic import read_traffic
-from helmeff_ray.interop.workload_table import read_workload
+from helmeff_ray.interop.traffic import read_workload
 
 
 def dumped(model, **fields):
@@ -76,7 +75,10 @@ def read(tmp_path):
         text = "".join(json.dumps(line) + "\n" for line in content) if isinstance(content, list) else content
         call.path.write_text(text)
         sums = []
-        for requests, notes in (read_traffic(call.path, chosen, False), read_workload(call.path, chosen)):
+        for requests, notes in (
+            read_workload(call.path, chosen, False),
+            read_workload(call.path, chosen, batch_size=1),
+        ):
             call.notes = notes
             counts = np.ones(len(requests.prompt_tokens), int) if requests.counts is None else requests.counts
             parts = (1, requests.prompt_tokens, requests.cached_tokens, requests.output_tokens)
@@ -156,7 +158,7 @@ def test_totals_are_shared_out_exactly_and_spread_over_their_bucket(read):
 
     page = {"data": [bucket(0, (7, 1000, 999, 90), (3, 50, 0, 8)), bucket(1), bucket(5, (900, 5 * 10**9, 1, 10**5))]}
     assert read(json.dumps(page)) == read(page["data"]) == (910, 5 * 10**9 + 1050, 1000, 10**5 + 98)
-    traffic, _ = read_traffic(read.path, {})
+    traffic, _ = read_workload(read.path, {})
     assert traffic.tick_s == 3600 and (traffic.cached_tokens <= traffic.prompt_tokens).all()
     assert set(traffic.prompt_tokens[:10]) == {16, 17, 142, 143}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from helmeff_ray.config.prices import TokenPrice
+from helmeff_ray.config.prices import Price
 from helmeff_ray.serving.calibration.cache import calibration_of
 from helmeff_ray.store.manifest import TargetRecord, read_manifest
 from tests.serving.truth import SMALL, probed, stored
@@ -14,7 +14,7 @@ def probe_run(tmp_path_factory):
     record.environment = {"device": "NVIDIA H100 80GB HBM3", "gpus": 2}
     api = TargetRecord(
         settings={"model": "api", "kind": "denoised", "backend": "api"},
-        price=TokenPrice(input_usd_per_million=2, output_usd_per_million=10),
+        price=Price(input_usd_per_million=2, output_usd_per_million=10),
     )
     command = "helmeff +sweep=serving 'model.m.id=my model' load.step_tokens=null run_dir=there"
     run_dir = stored(tmp_path_factory.mktemp("probe") / "run", {"m": (record, rows), "api": (api, {})}, command)

@@ -14,7 +14,7 @@ from helmeff_ray.serving.outcome import probe_row
 from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
 from helmeff_ray.store.manifest import ServerLimits, StageRecord, TargetRecord, read_manifest
 from helmeff_ray.store.stages import as_load_rows
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from tests.serving.truth import SMALL, Truth, probed, seconds_of
 
 
@@ -57,13 +57,13 @@ def test_a_probe_ends_when_nothing_is_answered():
     failed = pa.table({"arrival_s": [0.0], "runtime_s": [0.1], "status": ["rejected"]})
     record = TargetRecord(settings={}, stages={name: StageRecord(file="x") for name in (probe.WARM_UP, "probe-pace")})
     assert probe.next_stage(record, lambda name: as_load_rows(failed, "m", name), None, 0) is None
-    assert not calibrate(record, lambda name: as_load_rows(failed, "m", name)).holds
+    assert not calibrate(record, lambda name: as_load_rows(failed, "m", name)).is_valid
 
 
 @pytest.mark.parametrize("tokens_a_chunk", [1, 3])
 def test_step_times_are_read_from_late_and_joined_chunks(tokens_a_chunk):
     truth = replace(SMALL, noise=0)
-    rows = truth.rows(Traffic(np.full(8, 100), np.arange(40, 200, 20), np.zeros(8)))
+    rows = truth.rows(Workload(np.full(8, 100), np.arange(40, 200, 20), np.zeros(8)))
     chunks = [np.r_[times[:-1:tokens_a_chunk], times[-1]] for times in rows["token_times_s"].to_pylist()]
     windows = read_windows(Requests.of(rows), chunks)
     step_s = [truth.base_s + truth.sequence_s * one.sequences + truth.context_token_s * one.context for one in windows]
@@ -74,7 +74,7 @@ def test_step_times_are_read_from_late_and_joined_chunks(tokens_a_chunk):
 def stages_at_rates(seconds=40):
     chance = np.random.default_rng(1)
     for name, (prompt, output, rate) in {"a": (100, 60, 3), "b": (600, 20, 3), "c": (400, 100, 1.5)}.items():
-        lengths = Traffic(*(chance.integers(mean // 2, 3 * mean // 2, 200) for mean in (prompt, output)))
+        lengths = Workload(*(chance.integers(mean // 2, 3 * mean // 2, 200) for mean in (prompt, output)))
         yield name, rate, SMALL.rows(lengths.at_rate(rate, seconds, chance))
 
 
@@ -104,7 +104,7 @@ def test_summaries_calibrate_and_say_what_was_assumed():
 
 
 def test_stages_that_would_mislead_are_left_out_and_batch_1_is_not_enough():
-    lengths = Traffic(np.full(8, 300), np.full(8, 5), np.zeros(8))
+    lengths = Workload(np.full(8, 300), np.full(8, 5), np.zeros(8))
     burst = SMALL.rows(lengths)
     rows = dict.fromkeys(["prefix", "client"], burst) | {"alone": SMALL.rows(lengths, users=1)}
     rows["cached"] = burst.drop_columns("cached_tokens").append_column("cached_tokens", pa.array([200] * 8))
@@ -118,16 +118,16 @@ def test_stages_that_would_mislead_are_left_out_and_batch_1_is_not_enough():
 
 
 def test_buffered_streams_calibrate_nothing():
-    burst = SMALL.rows(Traffic(np.full(8, 300), np.full(8, 5), np.zeros(8)))
+    burst = SMALL.rows(Workload(np.full(8, 300), np.full(8, 5), np.zeros(8)))
     held_back = burst.drop_columns("first_token_s").append_column("first_token_s", burst["runtime_s"])
     summary = {"prompt_tokens": 300, "output_tokens": 50, "first_token_p50_s": 1, "token_p50_s": 2e-6}
     stages = {"rows": StageRecord(file="x"), "summary": StageRecord(rate=5, summary=summary)}
     found = calibrate(TargetRecord(settings={}, stages=stages), lambda _: held_back)
-    assert not found.holds and "2 stages" in found.notes[0] and "buffering proxy" in found.notes[0]
+    assert not found.is_valid and "2 stages" in found.notes[0] and "buffering proxy" in found.notes[0]
 
 
 def test_a_check_that_the_server_turned_away_leaves_no_answer():
-    burst = SMALL.rows(Traffic(np.full(8, 300), np.full(8, 5), np.zeros(8)))
+    burst = SMALL.rows(Workload(np.full(8, 300), np.full(8, 5), np.zeros(8)))
     refused = burst.drop_columns("status").append_column("status", pa.array(["rate_limited"] * 4 + ["ok"] * 4))
     stages = {"burst": StageRecord(file="x"), "check": StageRecord(file="x", purpose="check")}
     found = calibrate(TargetRecord(settings={}, stages=stages), {"burst": burst, "check": refused}.get)
@@ -155,7 +155,7 @@ class Provider:
 def test_it_does_not_hold_behind_a_shared_provider(wander):
     record, rows = probed(Provider(wander))
     found = calibrate(record, rows.get)
-    assert not found.holds and ("load did not slow it" in found.problem or "off on" in found.problem)
+    assert not found.is_valid and ("load did not slow it" in found.problem or "off on" in found.problem)
 
 
 def test_a_calibration_is_kept_until_its_stages_or_limits_change(probe_run, calibration, tmp_path, monkeypatch):

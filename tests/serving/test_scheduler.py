@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helmeff_ray.serving.play import serve
+from helmeff_ray.serving.replay import serve
 from helmeff_ray.serving.server import Bounds, Delay, Server, StepTime
 from helmeff_ray.serving.stage_summary import Requests
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from tests.serving.truth import Truth
 
 
@@ -21,7 +21,7 @@ def server_like(truth):
 
 def traffic_of(*requests):
     arrival_s, prompts, outputs = map(np.array, zip(*requests, strict=True))
-    return Traffic(prompts, outputs, arrival_s.astype(float))
+    return Workload(prompts, outputs, arrival_s.astype(float))
 
 
 @settings(max_examples=60)
@@ -37,7 +37,7 @@ def test_every_request_gets_the_times_of_single_steps(
     seed, step_tokens, max_sequences, kv_cache_tokens, seconds, users
 ):
     chance = np.random.default_rng(seed)
-    traffic = Traffic(*chance.integers(1, 61, (2, 20)), np.sort(chance.uniform(0, seconds, 20)))
+    traffic = Workload(*chance.integers(1, 61, (2, 20)), np.sort(chance.uniform(0, seconds, 20)))
     truth = Truth(0.005, 2e-4, 1e-5, 1e-4, step_tokens, max_sequences, kv_cache_tokens)
     expected, found = (
         Requests.of(truth.rows(traffic, users)),

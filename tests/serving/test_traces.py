@@ -17,7 +17,7 @@ from helmeff_ray.serving.capacity import Capacity
 from helmeff_ray.serving.stage_summary import Limits
 from helmeff_ray.store.manifest import Manifest, Start, TargetRecord, read_manifest
 from helmeff_ray.sweep.expand import entries_of
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from helmeff_ray.verbs.check_command import check_command
 from helmeff_ray.verbs.servers import StoredTarget
 from tests.serving.truth import SMALL
@@ -63,7 +63,7 @@ def test_the_hardest_stretch_decides_and_not_the_one_with_most_requests(probe_ru
         """On the server that was probed, which shares no code with the simulator."""
         columns = [trace[name].to_numpy()[480:-100] for name in ("prompt_tokens", "output_tokens", "arrival_s")]
         rows = pa.concat_tables(
-            SMALL.rows(Traffic(*columns).taken(slice(one, None, replicas))) for one in range(replicas)
+            SMALL.rows(Workload(*columns).taken(slice(one, None, replicas))) for one in range(replicas)
         )
         first_s, runtime_s = rows["first_token_s"].to_numpy(), rows["runtime_s"].to_numpy()
         return max((first_s > 1).sum(), ((runtime_s - first_s) / 9 > 0.1).sum())

@@ -7,15 +7,15 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray.serving import capacity, simulation
-from helmeff_ray.serving.capacity import Goal, capacity_of, latency_curve
+from helmeff_ray.serving.capacity import PercentileSLO, capacity_of, latency_curve
 from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from tests.serving.truth import SMALL
 from tests.support.batching_server import Behaviour, running
 from tests.support.commands import ROOT
 
 PAIRS = [(100, 20), (300, 40), (500, 30), (900, 10)]
-LENGTHS = Traffic(*np.array(PAIRS).T)
+LENGTHS = Workload(*np.array(PAIRS).T)
 LIMITS = ["--first-token-s", 0.8, "--token-s", 0.07]
 
 
@@ -74,12 +74,14 @@ def test_what_lies_beyond_the_probe_is_flagged_and_what_cannot_fit_fails(probe_r
     assert "50.0% of the requests are longer" in caplog.text and "larger than the KV cache" in caplog.text
     assert (
         "25% of the requests are larger"
-        in capacity_of(calibration, Traffic(*np.array(workload).T), Goal(Limits(9))).problem
+        in capacity_of(calibration, Workload(*np.array(workload).T), PercentileSLO(Limits(9))).problem
     )
 
     server = replace(calibration.server, bounds=calibration.server.bounds._replace(kv_cache_tokens=math.inf))
     unknown = replace(calibration, server=server, sources=calibration.sources | {"kv_cache_tokens": "not reached"})
-    (note,) = capacity_of(unknown, Traffic(np.array([1200]), np.array([300])), Goal(Limits(30))).extrapolations
+    (note,) = capacity_of(
+        unknown, Workload(np.array([1200]), np.array([300])), PercentileSLO(Limits(30))
+    ).extrapolations
     assert "its limit is not known" in note
 
 
@@ -127,7 +129,7 @@ def test_the_highest_rate_is_the_true_one_and_is_priced(cli, probe_run, workload
     ],
 )
 def test_it_says_what_limits_the_rate(calibration, lengths, limits, cause):
-    found = capacity_of(calibration, Traffic(*np.array([lengths]).T), Goal(limits))
+    found = capacity_of(calibration, Workload(*np.array([lengths]).T), PercentileSLO(limits))
     assert (found.limited_by, found.bottleneck) == cause and found.max_rate < found.saturation_rate
 
 
@@ -152,10 +154,10 @@ def test_a_traces_busiest_minute_is_sized_with_its_bursts(probe_run):
 
 
 def test_a_curve_crosses_the_limit_at_the_capacity(calibration):
-    lengths = Traffic(np.array([100, 900]), np.array([20, 60]))
+    lengths = Workload(np.array([100, 900]), np.array([20, 60]))
     curve = latency_curve(calibration, lengths, as_capacity=True)
     point = curve[len(curve) // 2]
-    found = capacity_of(calibration, lengths, Goal(Limits(token_s=point["token_p95_s"])))
+    found = capacity_of(calibration, lengths, PercentileSLO(Limits(token_s=point["token_p95_s"])))
     assert found.max_rate == pytest.approx(point["rate"], rel=0.02)
 
 

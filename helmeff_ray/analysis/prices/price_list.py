@@ -1,10 +1,11 @@
-"""The price that applies to a target, and what was given in vain."""
+"""The price that applies to a target, and notes on the user's entries that apply to nothing."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.prices.costs import Rates, rates_of
+from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.analysis.prices.names import listed_card, naming_device, naming_target
 from helmeff_ray.analysis.prices.sources import Entries, shipped_prices, with_shipped_tiers
 from helmeff_ray.config.prices import Price
@@ -20,15 +21,25 @@ class PriceList:
     from_file: Entries
     gpu_usd_per_hour: float | None = None
 
-    def __call__(self, model: CostModel) -> Rates:
-        return rates_of(model, self.price_of(model))
+    def __call__(self, model: CostModel) -> Price:
+        """The price and power of the whole target. An entry's are of one GPU, if the target's GPUs are known."""
+        entry, devices = self.price_of(model), model.gpus or 1
+        hourly = None if entry.is_by_token or entry.usd_per_hour is None else entry.usd_per_hour * devices
+        whole: dict[str, Any] = {
+            "usd_per_hour": hourly,
+            "watts": model.watts or (entry.watts and entry.watts * devices),
+        }
+        if hourly is None and not entry.is_by_token:
+            whole |= {"date": None, "source": None}
+        return Rates.model_construct(**dict(entry.model_copy(update=whole)), model=model)  # TRANSITIONAL
 
     def price_of(self, model: CostModel) -> Price:
+        """All the entries that apply to it, merged into one."""
         shipped = shipped_prices()
         card = listed_card(shipped, model.device) if model.gpus else None
         price = shipped[card] if card else Price()
         if model.price:
-            price = price.updated(Price(**with_shipped_tiers(model.price, model.id).model_dump()))
+            price = price.updated(with_shipped_tiers(model.price, model.id))
         for entries in (self.configured, self.from_file):
             for name in _applying(entries, model):
                 price = price.updated(entries[name])
@@ -45,7 +56,7 @@ class PriceList:
                 if not naming_target([name], model):
                     yield f"the price of {name} does not apply, since {_why_no_gpus(model)}"
         price = self.price_of(model)
-        if price.has_token_rates and not price.token_price():
+        if price.has_token_rates and not price.is_by_token:
             yield "its price by the token is not used, since it needs input_usd_per_million and output_usd_per_million"
 
 

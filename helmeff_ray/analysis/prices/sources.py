@@ -8,7 +8,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from helmeff_ray.analysis.prices.earlier import EARLIER_LISTS
-from helmeff_ray.config.prices import Price, TokenPrice
+from helmeff_ray.config.prices import Price
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.resources import shipped
 from helmeff_ray.store.manifest import read_manifest
@@ -23,12 +23,12 @@ def shipped_prices() -> Entries:
 
 
 @cache
-def _shipped_endpoint_prices() -> dict[str, TokenPrice]:
+def _shipped_endpoint_prices() -> dict[str, Price]:
     entries = yaml.safe_load(read_text(shipped("conf") / "model" / "endpoints.yaml"))
-    return {entry["id"]: TokenPrice(**entry["price"]) for entry in entries.values()}
+    return {entry["id"]: Price(**entry["price"]) for entry in entries.values()}
 
 
-def with_shipped_tiers(price: TokenPrice, model_id: str | None) -> TokenPrice:
+def with_shipped_tiers(price: Price, model_id: str | None) -> Price:
     """An earlier release stored a shipped endpoint's price without its tiers and cached-input rate."""
     whole = _shipped_endpoint_prices().get(model_id or "", price)
     return whole if price == whole.model_copy(update={"tiers": (), "cached_input_usd_per_million": None}) else price

@@ -58,8 +58,10 @@ class Calibration:
     notes: tuple[str, ...] = ()
 
     @property
-    def holds(self) -> bool:
+    def is_valid(self) -> bool:
         return self.problem is None
+
+    holds = is_valid  # TRANSITIONAL
 
 
 def calibrate(record: TargetRecord, rows_of: Callable[[str], pa.Table]) -> Calibration:

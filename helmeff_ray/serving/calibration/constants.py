@@ -8,7 +8,7 @@ from scipy import optimize
 
 from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.serving.calibration.evidence import Evidence, Misses
-from helmeff_ray.serving.play import Served
+from helmeff_ray.serving.replay import Served
 from helmeff_ray.serving.server import GRAPH_TOKENS, Bounds, Delay, Server, StepTime
 
 # A miss counts by its square up to about this share, and by its size beyond: a stall is not the server's speed.

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from helmeff_ray.analysis.fits.samples import Floats
-from helmeff_ray.serving.play import Served, serve
+from helmeff_ray.serving.replay import Served, serve
 from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.stage_summary import Requests
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 
 # The figures by which a simulated stage is judged.
 JUDGED = ("first_token_p50_s", "first_token_p95_s", "token_p50_s", "token_p95_s")
@@ -60,7 +60,7 @@ class Peak(NamedTuple):
 class Evidence(ABC):
     name: str
     # Played to stand for the stage.
-    traffic: Traffic
+    traffic: Workload
     concurrency: int | None
     # As measured, under the keys of a stage's summary.
     figures: dict[str, float]

@@ -19,13 +19,13 @@ from helmeff_ray.serving.calibration.evidence import (
     figures_of,
 )
 from helmeff_ray.serving.calibration.windows import read_windows
-from helmeff_ray.serving.play import Served
+from helmeff_ray.serving.replay import Served
 from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.stage_checks import BUFFERED, is_buffered
 from helmeff_ray.serving.stage_summary import Requests
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.sweep.measurement import Status
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 
 # These held the server until they failed, and so are played. Other failures never ran.
 _RAN = (Status.OK, Status.TIMEOUT, Status.CUT, Status.INTERRUPTED)
@@ -58,7 +58,7 @@ class StageRows(Evidence):
 
         self.concurrency = record.concurrency if record.arrivals == "users" else None
         lengths = (measured.prompt_tokens.astype(np.int64), measured.output_tokens.astype(np.int64))
-        self.traffic = Traffic(*lengths, None if self.concurrency else measured.arrival_s)
+        self.traffic = Workload(*lengths, None if self.concurrency else measured.arrival_s)
         self.figures = figures_of(measured, self.scored)
         self.streamed = self.scored & (measured.first_token_s > 0)
         self.decoded = self.streamed & (measured.token_s > 0)

@@ -14,11 +14,11 @@ from helmeff_ray.serving.calibration.evidence import (
     Unusable,
     figures_of,
 )
-from helmeff_ray.serving.play import Served
+from helmeff_ray.serving.replay import Served
 from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.stage_checks import BUFFERED, is_buffered
 from helmeff_ray.store.manifest import StageRecord
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 
 # In lifetimes of a request: the time to fill the batch, and that for which the last scored request needs company.
 _FILLING, _TRAILING = 2.0, 1.3
@@ -94,16 +94,16 @@ class StageSummary(Evidence):
             raise Unusable("its summary has no median or mean latency")
         return {key: summary[key] for key in weights}, np.array(list(weights.values()), float)
 
-    def _traffic(self, summary: dict[str, float], count: int, rate: float, constant: bool) -> Traffic:
+    def _traffic(self, summary: dict[str, float], count: int, rate: float, constant: bool) -> Workload:
         chance = np.random.default_rng(0)
         output_std = max(summary.get("output_tokens_std", 0), _LEAST_OUTPUT_SPREAD * summary["output_tokens"])
         prompts = _lengths(summary["prompt_tokens"], summary.get("prompt_tokens_std", 0), count, chance)
         outputs = _lengths(summary["output_tokens"], output_std, count, chance)
         if self.concurrency:
-            return Traffic(prompts, outputs)
+            return Workload(prompts, outputs)
         # Exponential gaps in their exact mix: so short a stage would otherwise be much calmer or wilder by chance.
         gaps = np.ones(count) if constant else -np.log(_even_shares(count, chance))
-        return Traffic(prompts, outputs, np.cumsum(gaps) / rate)
+        return Workload(prompts, outputs, np.cumsum(gaps) / rate)
 
     def simulated_figures(self, server: Server, served: Served) -> dict[str, float]:
         requests = served.as_seen(server.delay)
