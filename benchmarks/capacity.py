@@ -24,7 +24,7 @@ from helmeff_ray.serving.calibration.rows import StageRows
 from helmeff_ray.serving.calibration.summaries import StageSummary
 from helmeff_ray.serving.capacity import PercentileSLO, capacity_of
 from helmeff_ray.serving.simulation import saturation_rate
-from helmeff_ray.serving.stage_summary import Limits
+from helmeff_ray.serving.stage_summary import SLO
 from helmeff_ray.store.manifest import StageRecord, read_manifest
 from helmeff_ray.store.stages import read_stage
 from helmeff_ray.sweep.traffic import Workload
@@ -86,7 +86,7 @@ def h100_errors(triple):
             latencies += StageSummary("", stage).errors(calibration.server).values()
         lengths = Workload(*(chance.integers(mean // 2, 3 * mean // 2 + 1, 2000) for mean in shape))
         if measured := measured_rate(at_rates, TOKEN_LIMIT_S):
-            found = capacity_of(calibration, lengths, PercentileSLO(Limits(token_s=TOKEN_LIMIT_S)), constant=True)
+            found = capacity_of(calibration, lengths, PercentileSLO(SLO(token_s=TOKEN_LIMIT_S)), constant=True)
             rates.append(found.max_rate / measured - 1)
             covered.append(found.max_rate_low <= measured <= found.max_rate_high)
     return np.abs(latencies), np.abs(rates), covered

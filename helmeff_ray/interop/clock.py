@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from helmeff_ray.arguments import column_flag
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.columns import Column, candidates, column_flag, named, plain
+from helmeff_ray.interop.columns import Column, candidates, named, plain
 from helmeff_ray.interop.tabular.reader import Mask, RequestTable
 from helmeff_ray.interop.tabular.values import BLANK_WORDS, read_cells
 

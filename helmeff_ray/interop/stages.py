@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from helmeff_ray.analysis.fits.samples import Floats
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, ImportedStage
 from helmeff_ray.interop.tabular.reader import Mask
-from helmeff_ray.serving.stage_summary import PERCENTILES, Limits, Requests, summarize
+from helmeff_ray.serving.stage_summary import PERCENTILES, SLO, Requests, summarize
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.store.stages import as_load_rows
 from helmeff_ray.sweep import traffic
@@ -111,7 +112,7 @@ def named_beside(
             raise InputError(f"{whose} has the stage {name} already. Import each file or run once.")
         if name in earlier and not may_rename:
             raise InputError(
-                f"{whose} has another stage named {name} already. Say whose this one is, with --target NAME."
+                f"{whose} has another stage named {name} already. Say whose this one is, with {flag('--target')} NAME."
             )
         named[free_name(name, {*earlier, *named})] = stage
     return named
@@ -147,7 +148,7 @@ def from_zero(rows: pa.Table) -> pa.Table:
 def untimed_stage(rows: pa.Table, record: StageRecord) -> ImportedStage:
     """Without arrival times nobody knows which requests ran together, so only their summary can be used."""
     requests = replace(Requests.of(as_load_rows(rows, "", "")), arrival_s=np.zeros(len(rows)))
-    shown = summarize(requests, Limits(), open_loop=False)
+    shown = summarize(requests, SLO(), open_loop=False)
     figures = {key: shown[key] for key in ("requests", "failed")}
     figures |= {f"{wait}_p{percent}_s": shown[f"{wait}_p{percent}_s"] for wait in WAITS for percent in PERCENTILES}
     for wait in WAITS:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from helmeff_ray.arguments import column_flag, flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.clock import (
     TIME_COLUMNS,
@@ -73,7 +74,7 @@ def _to_price(requests: Requests, chosen: Mapping[str, str], batch_size: int) ->
     sizes = table.values["batch_size"].fill_null(0).to_numpy()[requests.rows]
     if ((stated := sizes[sizes > 0]) != batch_size).any():
         least, most = stated.min(), stated.max()
-        instead = f", not at --batch-size {batch_size}" if batch_size > 1 else ""
+        instead = f", not at {flag('--batch-size')} {batch_size}" if batch_size > 1 else ""
         notes.append(f"each row is priced at its own batch size ({least}{f' to {most}' * int(most > least)}){instead}")
         if blanks := len(sizes) - len(stated):
             notes.append(f"batch_size is blank in {blanks:,} of its rows, and taken to be {batch_size}")
@@ -100,7 +101,9 @@ def _to_send(requests: Requests, chosen: Mapping[str, str], needs_times: bool | 
                 raise
             notes.append(f"its times cannot be replayed, so only its lengths are used: {error}")
     elif needs_times:
-        raise InputError(f"{table.path} has no arrival times. Give a rate, or name them: --column arrival_s=HEADING.")
+        raise InputError(
+            f"{table.path} has no arrival times. Give a rate, or name them: {column_flag('arrival_s', 'HEADING')}."
+        )
     return workload
 
 
@@ -139,12 +142,12 @@ def _refuse_other_clocks(table: RequestTable) -> None:
     if "stage" in table.headings and (stages := pc.count_distinct(table.values["stage"]).as_py()) > 1:
         raise InputError(
             f"{table.path} has {stages} stages, each with a clock of its own. Keep the rows of one; "
-            "or, if they share a clock, pass --column stage="
+            f"or, if they share a clock, pass {column_flag('stage')}"
         )
     if len(headings := table.copies[time_column(table) or ""]) > 1:
         raise InputError(
             f"{table.path}: {' and '.join(map(repr, headings))} could each be the time of arrival, or a part of it. "
-            "Join them in one column, or choose: --column arrival_s=HEADING."
+            f"Join them in one column, or choose: {column_flag('arrival_s', 'HEADING')}."
         )
 
 

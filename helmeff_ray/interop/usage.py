@@ -18,8 +18,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from helmeff_ray.arguments import column_flag
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.columns import OUTPUT_TOKENS, PROMPT_TOKENS, Column, column_flag, ending_in, named, plain
+from helmeff_ray.interop.columns import OUTPUT_TOKENS, PROMPT_TOKENS, Column, ending_in, named, plain
 from helmeff_ray.interop.tabular.reader import Mask, RequestTable
 from helmeff_ray.sweep.traffic import Workload
 
@@ -171,8 +172,8 @@ def lengths_in(table: RequestTable, kept: Mask, chosen: Mapping[str, str], notes
         table.refuse_first(
             kept & (total > prompt + output) & (total != (prompt + output).astype(np.int64) * requests),
             f"{table.headings['total_tokens']!r} is more than its prompt and output, so some tokens are not accounted "
-            "for. If those are reasoning, pass --column output_tokens= to take the output from the total; "
-            "or pass over it with --column total_tokens=",
+            f"for. If those are reasoning, pass {column_flag('output_tokens')} to take the output from the total; "
+            f"or pass over it with {column_flag('total_tokens')}",
         )
     return Workload(
         prompt,
@@ -285,7 +286,7 @@ def _refuse_disagreement(table: RequestTable, column: Column) -> None:
         if pc.any(pc.not_equal(table.values[column.name], table.copies[column.name][heading])).as_py():
             raise InputError(
                 f"{table.path}{table.source.headings_place}: {rivals[0]!r} and {heading!r} could each be "
-                f"{column.name}. Choose: --column {column.name}=HEADING."
+                f"{column.name}. Choose: {column_flag(column.name, 'HEADING')}."
             )
 
 

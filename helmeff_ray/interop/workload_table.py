@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from helmeff_ray.arguments import column_flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop import conversations, usage
 from helmeff_ray.interop.clock import find_arrivals
@@ -18,7 +19,6 @@ from helmeff_ray.interop.columns import (
     MOST_TOKENS,
     Column,
     candidates,
-    column_flag,
     ending_in,
     named,
     plain,
@@ -115,7 +115,7 @@ def read_requests(origin: Path | InMemory, chosen: Mapping[str, str], more_colum
         table.refuse_first(
             kept & (table.values["completions"].fill_null(1).to_numpy() > 1),
             f"{heading!r} is above 1, and a workload's request has one completion. If it counts requests, pass "
-            f"{column_flag('count', heading)}; or pass over it with --column completions=",
+            f"{column_flag('count', heading)}; or pass over it with {column_flag('completions')}",
         )
     _refuse_unread(table, kept)
     rows: NDArray[np.intp] | slice
@@ -130,7 +130,9 @@ def read_requests(origin: Path | InMemory, chosen: Mapping[str, str], more_colum
         rows = slice(None) if kept.all() else np.flatnonzero(kept)
         lengths = lengths.taken(rows)
     if not len(lengths):
-        advice = " To pass over a column, give it no heading, as in --column status=" * bool(table.failures.evidence)
+        advice = f" To pass over a column, give it no heading, as in {column_flag('status')}" * bool(
+            table.failures.evidence
+        )
         raise InputError(f"{table.path} has no request: {'; '.join(notes)}.{advice}")
     if "count" in table.headings and not are_totals:
         are_totals = _are_sums(table, lengths, rows, chosen)
@@ -191,7 +193,7 @@ def _reached_a_model(table: RequestTable, notes: list[str]) -> Mask:
     }
     if "cache_hit" in table.headings:
         reason = f"as answered from a gateway's cache, by {table.headings['cache_hit']!r}"
-        reasons[f"{reason} (if they reached a model, pass --column cache_hit=)"] = _cache_hits(table)
+        reasons[f"{reason} (if they reached a model, pass {column_flag('cache_hit')})"] = _cache_hits(table)
     if "call_type" in table.headings:
         is_other = pc.match_substring_regex(table.values["call_type"], _OTHER_CALLS, ignore_case=True)
         reasons["as calls that generate no text, such as embeddings"] = is_other.fill_null(False).to_numpy()
@@ -215,7 +217,7 @@ def _refuse_unread(table: RequestTable, kept: Mask) -> None:
         if heading := table.headings.get(name):
             table.refuse_first(
                 kept & (table.values[name].fill_null(1).to_numpy() != 1),
-                f"{heading!r} says that {meaning}; or pass over it with --column {name}=",
+                f"{heading!r} says that {meaning}; or pass over it with {column_flag(name)}",
             )
 
 
@@ -225,7 +227,7 @@ def _cache_hits(table: RequestTable) -> Mask:
     table.refuse_first(
         ~hits & ~misses,
         f"{heading!r} is neither a hit nor a miss. If it counts tokens, pass {column_flag('cached_tokens', heading)}; "
-        "or pass over it with --column cache_hit=",
+        f"or pass over it with {column_flag('cache_hit')}",
     )
     # A flag that only repeats the count of cached tokens is about the model's own prefix cache.
     if "cached_tokens" in table.headings and (hits == ~table.is_zero_or_blank("cached_tokens")).all():
@@ -260,7 +262,7 @@ def _merge_repeated_lines(
         table.refuse_first(
             repeats,
             f"it repeats the {heading} and the prompt length of an earlier row. If they are one request, pass "
-            f"{column_flag('request_id', heading)}; if not, pass --column request_id=",
+            f"{column_flag('request_id', heading)}; if not, pass {column_flag('request_id')}",
         )
     notes.append(f"{repeats.sum():,} lines repeat an earlier line's {heading!r}, and each request is counted once")
     kept &= ~repeats

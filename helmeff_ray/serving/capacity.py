@@ -22,8 +22,8 @@ from helmeff_ray.serving.simulation import (
     taken,
     too_long,
 )
-from helmeff_ray.serving.stage_summary import Limits, Requests
-from helmeff_ray.sweep.traffic import Stage, Workload
+from helmeff_ray.serving.stage_summary import SLO, Requests
+from helmeff_ray.sweep.traffic import Stage, Workload, stage_name
 
 # Nearer to saturation, a queue takes longer to settle than any simulation runs.
 _MOST_LOAD = 0.97
@@ -42,10 +42,10 @@ _CURVE_LOADS, _CURVE_REQUESTS = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.86, 0.92
 class PercentileSLO(NamedTuple):
     """This percentile of each time must lie inside its limit."""
 
-    limits: Limits
+    limits: SLO
     percentile: float = 95
 
-    def times(self, requests: Requests) -> Limits:
+    def times(self, requests: Requests) -> SLO:
         """A request that failed lies above every limit. None where no request has a second token."""
 
         def at_percentile(times: np.ndarray) -> float | None:
@@ -53,11 +53,11 @@ class PercentileSLO(NamedTuple):
             return float(np.percentile(times, self.percentile, method="inverted_cdf")) if len(times) else None
 
         latencies = requests.latencies()
-        return Limits(at_percentile(latencies["first_token"]), at_percentile(latencies["token"]))
+        return SLO(at_percentile(latencies["first_token"]), at_percentile(latencies["token"]))
 
     def missed(self, requests: Requests) -> list[str]:
         """The names of the limits."""
-        pairs = zip(Limits._fields, self.times(requests), self.limits, strict=True)
+        pairs = zip(SLO._fields, self.times(requests), self.limits, strict=True)
         return [name for name, seconds, limit in pairs if limit and seconds and seconds > limit]
 
 
@@ -76,7 +76,7 @@ class Capacity:
     limited_by: str
     bottleneck: str | None
     # At the goal's percentile and `max_rate`; of an idle server, where that is 0.
-    times: Limits
+    times: SLO
     mean_runtime_s: float | None = None
     problem: str | None = None
     # Where it goes beyond what was measured.
@@ -92,7 +92,7 @@ def capacity_of(calibration: Calibration, lengths: Workload, goal: PercentileSLO
             f"{100 * refused:.3g}% of the requests are larger than its {size_limit_of(server)}, so it would refuse "
             "them at any rate. More replicas do not help"
         )
-        return Capacity(0, 0, 0, 0, "context", None, Limits(), problem=problem)
+        return Capacity(0, 0, 0, 0, "context", None, SLO(), problem=problem)
     # The same requests at every rate, so that latency rises smoothly with it.
     unit = lengths.at_rate(1, steady_requests(server, lengths), np.random.default_rng(0), constant)
     saturation = saturation_rate(server, lengths)
@@ -103,7 +103,7 @@ def capacity_of(calibration: Calibration, lengths: Workload, goal: PercentileSLO
     if not rate:
         idle = serve(server, unit, concurrency=1)
         requests = idle.as_seen(server.delay)
-        missed = goal.missed(requests) or [name for name in Limits._fields if getattr(goal.limits, name)]
+        missed = goal.missed(requests) or [name for name in SLO._fields if getattr(goal.limits, name)]
         problem = _why_never(server, requests, goal, missed[0])
         extrapolations = beyond_reach(calibration, lengths, idle.usages)
         return Capacity(0, 0, high, saturation, missed[0], None, goal.times(requests), None, problem, extrapolations)
@@ -147,7 +147,7 @@ def _highest_rate(server: Server, unit: Workload, goal: PercentileSLO, saturatio
 
 
 def _tightest(goal: PercentileSLO, requests: Requests) -> str:
-    pairs = zip(Limits._fields, goal.times(requests), goal.limits, strict=True)
+    pairs = zip(SLO._fields, goal.times(requests), goal.limits, strict=True)
     return max(((seconds or 0) / limit, name) for name, seconds, limit in pairs if limit)[1]
 
 
@@ -170,7 +170,7 @@ def _why_never(server: Server, idle: Requests, goal: PercentileSLO, limit: str) 
 
 
 def latency_curve(
-    calibration: Calibration, lengths: Workload, limits: Limits | None = None, as_capacity: bool = False
+    calibration: Calibration, lengths: Workload, limits: SLO | None = None, as_capacity: bool = False
 ) -> list[dict[str, Any]]:
     """Simulated stages with their `rate`, from a light load to saturation. Empty if no request fits the server.
 
@@ -182,6 +182,8 @@ def latency_curve(
     rows = []
     for rate in (load * saturation for load in _CURVE_LOADS if saturation):
         traffic = lengths.at_rate(rate, count / rate, np.random.default_rng(0))
-        row = simulate_stage(calibration, Stage("curve", "trace", traffic, count / rate), limits or Limits()).row
+        row = simulate_stage(
+            calibration, Stage(stage_name("poisson", rate), "poisson", traffic, count / rate), limits or SLO()
+        ).row
         rows.append({"rate": rate, **row, "overloaded": False, "simulated": True})
     return rows

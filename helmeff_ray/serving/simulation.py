@@ -11,7 +11,7 @@ from helmeff_ray.serving.calibration.calibrate import Calibration
 from helmeff_ray.serving.replay import Served, serve
 from helmeff_ray.serving.replica import Usage
 from helmeff_ray.serving.server import Server
-from helmeff_ray.serving.stage_summary import PERCENTILES, Limits, Requests, summarize
+from helmeff_ray.serving.stage_summary import PERCENTILES, SLO, Requests, summarize
 from helmeff_ray.sweep.traffic import Stage, Workload
 
 # Enough that a 95th percentile near the knee moves the highest rate by about 2% from seed to seed.
@@ -31,7 +31,7 @@ class Simulated:
     notes: list[str]
 
 
-def simulate_stage(calibration: Calibration, stage: Stage, limits: Limits, replicas: int = 1) -> Simulated:
+def simulate_stage(calibration: Calibration, stage: Stage, limits: SLO, replicas: int = 1) -> Simulated:
     traffic, concurrency = stage.traffic, stage.concurrency
     # A trace's rate is not steady, so it says nothing about saturation.
     rate = None if stage.arrivals == "trace" else stage.rate

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from helmeff_ray import units
 from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.serving.stage_outages import outage_in
-from helmeff_ray.serving.stage_summary import Limits, Requests, has_status, share_within, summarize
+from helmeff_ray.serving.stage_summary import SLO, Requests, has_status, slo_attainment, summarize
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.sweep.measurement import Status
 
@@ -51,7 +51,7 @@ class Verdict(NamedTuple):
     spoilt: Spoilt | None
 
 
-def judge(record: StageRecord, rows: pa.Table, limits: Limits) -> Verdict:
+def judge(record: StageRecord, rows: pa.Table, limits: SLO) -> Verdict:
     """`rows` is empty for a stage of which only a summary is known."""
     spoilt, figures = why_spoilt(record, rows), dict[str, Any](record.summary)
     if len(rows):
@@ -65,7 +65,7 @@ def judge(record: StageRecord, rows: pa.Table, limits: Limits) -> Verdict:
         if spoilt:
             figures["share_within_limits"] = None
         elif is_buffered(figures):  # Its TPOT would pass any limit, so it is judged as if it had no streams.
-            figures["share_within_limits"] = share_within(
+            figures["share_within_limits"] = slo_attainment(
                 replace(requests, first_token_s=np.full(len(rows), np.nan)), limits
             )
     return Verdict(figures | {"spoilt": spoilt and spoilt.kind}, spoilt)

@@ -122,13 +122,18 @@ def _completed(times: Floats, censored: NDArray[np.bool_], counted: NDArray[np.b
     return completed
 
 
-class Limits(NamedTuple):
+class SLO(NamedTuple):
+    """The most TTFT and the most TPOT that a request may have."""
+
     first_token_s: float | None = None
     token_s: float | None = None
 
 
+Limits = SLO  # TRANSITIONAL
+
+
 def summarize(
-    requests: Requests, limits: Limits, open_loop: bool, rate: float | None = None, keeps_up: bool | None = None
+    requests: Requests, limits: SLO, open_loop: bool, rate: float | None = None, keeps_up: bool | None = None
 ) -> dict[str, Any]:
     """`open_loop` is false where users wait for their answers, and for a probe: no queue can grow there.
 
@@ -151,10 +156,10 @@ def summarize(
     }
     for name, times in requests.latencies().items():
         row |= dict(_percentile_columns(name, times))
-    return row | {"share_within_limits": share_within(requests, limits), "overloaded": overloaded}
+    return row | {"share_within_limits": slo_attainment(requests, limits), "overloaded": overloaded}
 
 
-def share_within(requests: Requests, limits: Limits) -> float | None:
+def slo_attainment(requests: Requests, limits: SLO) -> float | None:
     """SLO attainment. An interrupted request is judged by its TTFT, if that is known or already too long."""
     if not any(limits):
         return None

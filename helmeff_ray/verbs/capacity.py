@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.config.prices import Price
 from helmeff_ray.errors import InputError
 from helmeff_ray.serving import costs
@@ -16,11 +17,12 @@ from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.check_command import check_command
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.question import WorkloadLike
-from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 _OF_A_REPLICA = ("max_rate", "max_rate_low", "max_rate_high", "saturation_rate", "limited_by", "bottleneck")
 
 
+@verb
 def capacity(
     run_dir: PathLike | Sequence[PathLike],
     *more_runs: PathLike,
@@ -86,7 +88,7 @@ def capacity(
 def _goal(first_token_s: float | None, token_s: float | None, percentile: float) -> PercentileSLO:
     limits = servers.limits_from(first_token_s, token_s)
     if not any(limits):
-        raise InputError("Give a limit in seconds: --first-token-s, --token-s or both.")
+        raise InputError(f"Give a limit in seconds: {flag('--first-token-s')}, {flag('--token-s')} or both.")
     # Above that, a simulation has too few requests in the tail.
     servers.check_number("--percentile", percentile or 0, 1, 99.9)
     return PercentileSLO(limits, percentile)

@@ -7,6 +7,7 @@ from pathlib import Path
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.prices.price_list import PriceList, unused_entries
 from helmeff_ray.analysis.prices.sources import configured_prices, read_price_file
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.verbs.tables import PathLike, warn_once
 
@@ -14,7 +15,7 @@ from helmeff_ray.verbs.tables import PathLike, warn_once
 def pricing(run_dir: Path, prices: PathLike | None, gpu_usd_per_hour: float | None) -> PriceList:
     """Call the result with a cost model for its price."""
     if gpu_usd_per_hour is not None and not (math.isfinite(gpu_usd_per_hour) and gpu_usd_per_hour >= 0):
-        raise InputError("--gpu-usd-per-hour takes 0 or more.")
+        raise InputError(f"{flag('--gpu-usd-per-hour')} takes 0 or more.")
     from_file = read_price_file(Path(prices).expanduser()) if prices else {}
     return PriceList(configured_prices(run_dir), from_file, gpu_usd_per_hour)
 

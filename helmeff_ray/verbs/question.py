@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.columns import MOST_TOKENS
 from helmeff_ray.interop.helm.runs import HelmRun, read_runs
@@ -52,20 +53,27 @@ class Question:
         lengths_given = sum(length is not None for length in (self.prompt_tokens, self.output_tokens))
         lengths_needed = 2 if self.workload is None else 0
         if lengths_given != lengths_needed:
-            raise InputError("Give --prompt-tokens and --output-tokens, or else --workload.")
+            raise InputError(
+                f"Give {flag('--prompt-tokens')} and {flag('--output-tokens')}, or else {flag('--workload')}."
+            )
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if value is None:
                 continue
             if not isinstance(value, int | np.integer) or not least <= value <= MOST_TOKENS:
-                raise InputError(f"--{name.replace('_', '-')} takes a whole number from {least} to {MOST_TOKENS:,}.")
+                raise InputError(
+                    f"{flag('--' + name.replace('_', '-'))} takes a whole number from {least} to {MOST_TOKENS:,}."
+                )
 
     def _check_workload_flags(self) -> None:
         if self.workload is None and (self.per_request or self.columns):
-            raise InputError("--per-request and --column go with --workload.")
+            raise InputError(f"{flag('--per-request')} and {flag('--column')} go with {flag('--workload')}.")
         can_group = self.is_helm and not self.per_request
         if self.by is not None and not (can_group and self.by in ("scenario", "group")):
-            raise InputError("--by takes scenario or group, for a HELM folder as --workload, without --per-request.")
+            raise InputError(
+                f"{flag('--by')} takes scenario or group, for a HELM folder as {flag('--workload')}, "
+                f"without {flag('--per-request')}."
+            )
         if self.is_helm and self.batch_size * self.completions > 1:
             raise InputError("HELM's requests are served alone, and name their own completions.")
 

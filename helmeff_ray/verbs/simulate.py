@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.serving.replay import serve
 from helmeff_ray.serving.server import Server
@@ -15,7 +16,7 @@ from helmeff_ray.sweep.measurement import Status
 from helmeff_ray.sweep.traffic import Arrivals, Stage, Workload, stage_name
 from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.question import WorkloadLike
-from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
+from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 # About a minute and a half of one core.
 MOST_REQUESTS = 2_000_000
@@ -26,6 +27,7 @@ _REPLICAS_A_STAGE, _LEAST_A_USER = 5, 20
 _SPARE = 1.5
 
 
+@verb
 def simulate(
     run_dir: PathLike | Sequence[PathLike],
     *more_runs: PathLike,
@@ -117,7 +119,9 @@ class _Load:
 
 def _affordable(count: float) -> int:
     if count > MOST_REQUESTS:
-        raise InputError(f"That is {count:,.0f} requests; a stage has at most {MOST_REQUESTS:,}. Give fewer --seconds.")
+        raise InputError(
+            f"That is {count:,.0f} requests; a stage has at most {MOST_REQUESTS:,}. Give fewer {flag('--seconds')}."
+        )
     return max(round(count), 1)
 
 
@@ -132,11 +136,14 @@ def _loads(rate: Any, concurrency: Any, shared: _Load) -> list[_Load]:
     servers.check_number("--speed", shared.speed, 1e-3, 1e6)
     servers.check_number("--seed", shared.seed, 0, 2**32, whole=True)
     if rates and users:
-        raise InputError("Give --rate or --concurrency, not both.")
+        raise InputError(f"Give {flag('--rate')} or {flag('--concurrency')}, not both.")
     if shared.speed and (rates or users):
-        raise InputError("--speed is for the workload's own arrival times, so leave --rate and --concurrency out.")
+        raise InputError(
+            f"{flag('--speed')} is for the workload's own arrival times, "
+            f"so leave {flag('--rate')} and {flag('--concurrency')} out."
+        )
     if shared.constant and not rates:
-        raise InputError("--arrivals goes with --rate.")
+        raise InputError(f"{flag('--arrivals')} goes with {flag('--rate')}.")
     if len(rates + users) > _MOST_STAGES:
         raise InputError(f"That is {len(rates + users)} stages; give at most {_MOST_STAGES}.")
     loads = [replace(shared, rate=one) for one in rates] + [replace(shared, users=int(one)) for one in users]

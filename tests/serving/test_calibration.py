@@ -11,7 +11,7 @@ from helmeff_ray.serving.calibration import cache
 from helmeff_ray.serving.calibration.calibrate import Calibration, calibrate
 from helmeff_ray.serving.calibration.windows import read_windows
 from helmeff_ray.serving.outcome import probe_row
-from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.serving.stage_summary import SLO, Requests, summarize
 from helmeff_ray.store.manifest import ServerLimits, StageRecord, TargetRecord, read_manifest
 from helmeff_ray.store.stages import as_load_rows
 from helmeff_ray.sweep.traffic import Workload
@@ -93,7 +93,7 @@ def test_summaries_calibrate_and_say_what_was_assumed():
     stages = {}
     for name, rate, rows in stages_at_rates(seconds=300):
         requests = Requests.of(rows)
-        row = summarize(requests, Limits(), True)
+        row = summarize(requests, SLO(), True)
         summary = {key: row[key] for key in ("first_token_p50_s", "token_p50_s", "requests_per_s")}
         summary |= {key: getattr(requests, key).mean() for key in ("prompt_tokens", "output_tokens")}
         stages[name] = StageRecord(rate=rate, summary=summary | {"first_token_mean_s": -1e5})

@@ -14,7 +14,7 @@ from helmeff_ray.analysis.models.fit import unfitted_model
 from helmeff_ray.config.load import load_config
 from helmeff_ray.serving import peak, simulation
 from helmeff_ray.serving.capacity import Capacity
-from helmeff_ray.serving.stage_summary import Limits
+from helmeff_ray.serving.stage_summary import SLO
 from helmeff_ray.store.manifest import Manifest, Start, TargetRecord, read_manifest
 from helmeff_ray.sweep.expand import entries_of
 from helmeff_ray.sweep.traffic import Workload
@@ -23,7 +23,7 @@ from helmeff_ray.verbs.servers import StoredTarget
 from tests.serving.truth import SMALL
 from tests.support.commands import ROOT
 
-SLO = {"first_token_s": 1, "token_s": 0.1}
+SLO_FLAGS = {"first_token_s": 1, "token_s": 0.1}
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +45,7 @@ def trace_of(*stretches):
 
 
 def sized(run_dir, workload, **options):
-    return helmeff_ray.capacity(run_dir, workload=workload, **SLO | options).to_pylist()
+    return helmeff_ray.capacity(run_dir, workload=workload, **SLO_FLAGS | options).to_pylist()
 
 
 @pytest.mark.parametrize("most_replayed", [100_000, pytest.param(700, marks=pytest.mark.slow)])
@@ -141,8 +141,8 @@ def test_a_variants_check_command_tests_that_target_alone(tmp_path):
     start = Start(command=shlex.join(["helmeff", *words]), host="test")
     manifest = Manifest(config=load_config(words).model_dump(mode="json"), starts=[start], targets={name: record})
     target = StoredTarget(tmp_path, manifest, unfitted_model(name, record))
-    found = Capacity(5, 4, 6, 9, "token_s", None, Limits())
-    config = load_config(shlex.split(check_command(target, found, Limits(1), "w.csv", {}, False))[1:])
+    found = Capacity(5, 4, 6, 9, "token_s", None, SLO())
+    config = load_config(shlex.split(check_command(target, found, SLO(1), "w.csv", {}, False))[1:])
     (entry,) = entries_of(config)
     assert (entry.name, entry.keys.tp, config.cluster.accelerators) == ("llama3_1_8b/b", (2,), ("H200",))
 

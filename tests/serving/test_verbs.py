@@ -8,7 +8,7 @@ import pytest
 import helmeff_ray
 from helmeff_ray.serving import capacity, simulation
 from helmeff_ray.serving.capacity import PercentileSLO, capacity_of, latency_curve
-from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.serving.stage_summary import SLO, Requests, summarize
 from helmeff_ray.sweep.traffic import Workload
 from tests.serving.truth import SMALL
 from tests.support.batching_server import Behaviour, running
@@ -33,9 +33,7 @@ def workload(tmp_path):
 
 
 def true_summary(rate):
-    return summarize(
-        Requests.of(SMALL.rows(LENGTHS.at_rate(rate, 800 / rate, np.random.default_rng(0)))), Limits(), True
-    )
+    return summarize(Requests.of(SMALL.rows(LENGTHS.at_rate(rate, 800 / rate, np.random.default_rng(0)))), SLO(), True)
 
 
 def test_a_simulated_stage_is_the_true_one_and_says_that_it_is_simulated(cli, probe_run, workload):
@@ -74,14 +72,12 @@ def test_what_lies_beyond_the_probe_is_flagged_and_what_cannot_fit_fails(probe_r
     assert "50.0% of the requests are longer" in caplog.text and "larger than the KV cache" in caplog.text
     assert (
         "25% of the requests are larger"
-        in capacity_of(calibration, Workload(*np.array(workload).T), PercentileSLO(Limits(9))).problem
+        in capacity_of(calibration, Workload(*np.array(workload).T), PercentileSLO(SLO(9))).problem
     )
 
     server = replace(calibration.server, bounds=calibration.server.bounds._replace(kv_cache_tokens=math.inf))
     unknown = replace(calibration, server=server, sources=calibration.sources | {"kv_cache_tokens": "not reached"})
-    (note,) = capacity_of(
-        unknown, Workload(np.array([1200]), np.array([300])), PercentileSLO(Limits(30))
-    ).extrapolations
+    (note,) = capacity_of(unknown, Workload(np.array([1200]), np.array([300])), PercentileSLO(SLO(30))).extrapolations
     assert "its limit is not known" in note
 
 
@@ -122,10 +118,10 @@ def test_the_highest_rate_is_the_true_one_and_is_priced(cli, probe_run, workload
 @pytest.mark.parametrize(
     ("lengths", "limits", "cause"),
     [
-        ((30, 100), Limits(first_token_s=0.5), ("first_token_s", "sequences")),
-        ((1200, 200), Limits(first_token_s=2), ("first_token_s", "KV cache")),
-        ((30, 100), Limits(token_s=0.028), ("token_s", "decoding")),
-        ((30, 100), Limits(token_s=1), ("throughput", "sequences")),
+        ((30, 100), SLO(first_token_s=0.5), ("first_token_s", "sequences")),
+        ((1200, 200), SLO(first_token_s=2), ("first_token_s", "KV cache")),
+        ((30, 100), SLO(token_s=0.028), ("token_s", "decoding")),
+        ((30, 100), SLO(token_s=1), ("throughput", "sequences")),
     ],
 )
 def test_it_says_what_limits_the_rate(calibration, lengths, limits, cause):
@@ -157,7 +153,7 @@ def test_a_curve_crosses_the_limit_at_the_capacity(calibration):
     lengths = Workload(np.array([100, 900]), np.array([20, 60]))
     curve = latency_curve(calibration, lengths, as_capacity=True)
     point = curve[len(curve) // 2]
-    found = capacity_of(calibration, lengths, PercentileSLO(Limits(token_s=point["token_p95_s"])))
+    found = capacity_of(calibration, lengths, PercentileSLO(SLO(token_s=point["token_p95_s"])))
     assert found.max_rate == pytest.approx(point["rate"], rel=0.02)
 
 

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from helmeff_ray.interop.columns import as_chosen, column_flag, ending_in, named, no_such_column, plain
+from helmeff_ray.arguments import column_flag
+from helmeff_ray.interop.columns import as_chosen, ending_in, named, no_such_column, plain
 from helmeff_ray.interop.tabular.values import BLANK_WORDS, FALSE_WORDS, TRUE_WORDS
 from helmeff_ray.sweep.measurement import Status
 
@@ -202,7 +203,7 @@ class Failures:
                 pc.index(cells, unknown[0]).as_py(),
                 f"{heading} {unknown[0]!r:.40} could mean success or failure. Write ok or failed; or say what the "
                 f"column is with {column_flag('success', heading)} or {column_flag('exit_code', heading)}; "
-                f"or pass over it with --column {signal.name}=",
+                f"or pass over it with {column_flag(signal.name)}",
             )
         bad = {text: verdict.value for text, verdict in verdicts.items() if verdict and verdict is not Status.OK}
         if bad:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.interop.tabular.source import ROWS_PER_BATCH, Source, flattened
 
@@ -18,7 +19,7 @@ class InMemory(Source):
             self._table = flattened(_as_arrow(rows))
         except (pa.ArrowException, TypeError, ValueError) as error:
             raise InputError(
-                "--workload takes a path, a DataFrame, an Arrow table, or a list of dicts or of "
+                f"{flag('--workload')} takes a path, a DataFrame, an Arrow table, or a list of dicts or of "
                 f"(prompt_tokens, output_tokens) pairs ({describe(error, 160)})."
             ) from error
         self.headings = self._table.column_names

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from helmeff_ray.arguments import column_flag
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.interop.columns import Column, candidates, check_choices, locate, plain
 from helmeff_ray.interop.tabular import parquet
@@ -75,13 +76,13 @@ class RequestTable:
         if found:
             row, name, message = min(found, key=lambda fault: fault[0])
             if plain(self.headings[name]) != plain(name):
-                message += f" (its heading is {self.headings[name]!r}; --column {name}=HEADING names another)"
+                message += f" (its heading is {self.headings[name]!r}; {column_flag(name, 'HEADING')} names another)"
             raise self.error_at(row, message)
 
     def guess_notes(self, names: Collection[str], chosen: Mapping[str, str]) -> list[str]:
         """For columns whose other headings can mean something else, as "batch" can be a batch's number."""
         return [
-            f"{heading!r} was read as {name}; if it is not, pass --column {name}="
+            f"{heading!r} was read as {name}; if it is not, pass {column_flag(name)}"
             for name, heading in self.headings.items()
             if name in names and name not in chosen and plain(heading) != plain(name)
         ]
