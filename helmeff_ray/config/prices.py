@@ -4,7 +4,14 @@ from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BeforeValidator, Field, SerializerFunctionWrapHandler, WrapSerializer
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    WrapSerializer,
+)
 
 from helmeff_ray.config.fields import Positive, Section, Tokens
 
@@ -117,7 +124,8 @@ def _by_token_only(price: Price) -> Price:
     return price.model_copy(update={"tiers": price.tiers or ()})
 
 
-def _token_keys(price: Price, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+def _token_keys(price: Price, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> dict[str, Any]:
+    price = price.model_copy(update={"tiers": price.tiers or (None if info.exclude_defaults else ())})
     return {name: value for name, value in dump(price).items() if name not in _OF_A_LIST_ONLY}
 
 

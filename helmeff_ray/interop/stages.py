@@ -69,7 +69,7 @@ def apply_cap(record: StageRecord, cap: int | None, requests: float, runtime_s: 
     # Within half a standard deviation of the cap, about half of all Poisson arrivals wait (Halfin and Whitt, 1981).
     full = max(FULL_SHARE * cap, cap - math.sqrt(cap) / 2)
     if record.rate * runtime_s >= (_FULL_SHARE_IF_CONSTANT * cap if record.arrivals == "constant" else full):
-        record.warnings.append(f"a cap of {cap} requests in flight set the pace, and not the rate of {record.rate:.4g}")
+        record.warnings.append(f"a cap of {cap} requests in flight set the pace of some stages, and not their rate")
         record.arrivals, record.rate, record.concurrency = "users", None, cap
 
 

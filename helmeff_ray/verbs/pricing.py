@@ -6,18 +6,20 @@ from pathlib import Path
 
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.prices.price_list import PriceList, unused_entries
-from helmeff_ray.analysis.prices.sources import configured_prices, read_price_file
+from helmeff_ray.analysis.prices.sources import read_price_file, shipped_prices
 from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
+from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.tables import PathLike, warn_once
 
 
-def pricing(run_dir: Path, prices: PathLike | None, gpu_usd_per_hour: float | None) -> PriceList:
+def pricing(run: Run | Path, prices: PathLike | None, gpu_usd_per_hour: float | None) -> PriceList:
     """Call the result with a cost model for its price."""
     if gpu_usd_per_hour is not None and not (math.isfinite(gpu_usd_per_hour) and gpu_usd_per_hour >= 0):
         raise InputError(f"{flag('--gpu-usd-per-hour')} takes 0 or more.")
     from_file = read_price_file(Path(prices).expanduser()) if prices else {}
-    return PriceList(configured_prices(run_dir), from_file, gpu_usd_per_hour)
+    run = run if isinstance(run, Run) else Run.open(run)  # TRANSITIONAL
+    return PriceList(run.own_prices(shipped_prices()), from_file, gpu_usd_per_hour)
 
 
 def warn_of_unused_prices(*runs: tuple[PriceList, Sequence[CostModel]], target_names: Sequence[str] = ()) -> None:

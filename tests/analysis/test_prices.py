@@ -6,11 +6,11 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.prices.earlier import EARLIER_LISTS
 from helmeff_ray.analysis.prices.price_list import PriceList
 from helmeff_ray.analysis.prices.sources import shipped_prices
 from helmeff_ray.config.load import load_config
 from helmeff_ray.config.prices import Price
+from helmeff_ray.store.migration import EARLIER_PRICE_LISTS
 from tests.release.folders import copy_of, edited_manifest
 from tests.support.known import grid_samples, run_of, table_of
 
@@ -87,7 +87,7 @@ def test_a_stored_config_counts_only_where_the_user_changed_it(ask, pcie, tmp_pa
             stored["config"] = {"prices": {name: price.model_dump() for name, price in entries.items()}}
             stored["starts"][-1]["command"] = command
 
-    released = EARLIER_LISTS[0]
+    released = EARLIER_PRICE_LISTS[0]
     store(released)
     result = ask(run)
     assert hourly(result) == shipped_prices()["H100 PCIe"].usd_per_hour and not result.err

@@ -8,6 +8,7 @@ from helmeff_ray.analysis.prices.price_list import PriceList
 from helmeff_ray.config.load import load_config
 from helmeff_ray.config.prices import Price
 from helmeff_ray.serving.costs import CostColumns
+from helmeff_ray.store.migration import complete_fit
 from helmeff_ray.sweep.traffic import Workload
 from tests.support.commands import rows
 
@@ -34,7 +35,16 @@ def test_tiers_and_cache_rates_apply_to_each_request():
 
     # As an earlier release stored it.
     flat = Price(input_usd_per_million=0.1, output_usd_per_million=0.5, date="2026-10")
-    model = CostModel(target="t", model="t", backend="anthropic", kind="denoised", id="claude-haiku-5-5", price=flat)
+    model = CostModel(
+        target="t",
+        model="t",
+        backend="anthropic",
+        kind="denoised",
+        id="claude-haiku-5-5",
+        price=flat,
+        cuda_graphs=False,
+    )
+    complete_fit(model, None)
     assert PriceList({}, {})(model).of(150_000, 0) == pytest.approx(0.075)
 
     rates = {"input_usd_per_million": 1, "output_usd_per_million": 2}

@@ -138,7 +138,7 @@ def test_a_variants_check_command_tests_that_target_alone(tmp_path):
     words += ["model.llama3_1_8b.tp=[1,2]", "cluster.accelerator=[H100,H200]"]
     name = "llama3_1_8b/b/tp2/H200"
     record = TargetRecord(settings={"model": "llama3_1_8b", "variant": "b", "kind": "served", "backend": "vllm"})
-    start = Start(command=shlex.join(["helmeff", *words]), host="test")
+    start = Start(command=shlex.join(["helmeff", *words]), host="test", overrides=words)
     manifest = Manifest(config=load_config(words).model_dump(mode="json"), starts=[start], targets={name: record})
     target = StoredTarget(tmp_path, manifest, unfitted_model(name, record))
     found = Capacity(5, 4, 6, 9, "token_s", None, SLO())

@@ -1,16 +1,23 @@
 """The price that applies to a target, and notes on the user's entries that apply to nothing."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.prices.costs import Rates
-from helmeff_ray.analysis.prices.names import listed_card, naming_device, naming_target
-from helmeff_ray.analysis.prices.sources import Entries, shipped_prices, with_shipped_tiers
+from helmeff_ray.analysis.prices.sources import Entries, shipped_prices
 from helmeff_ray.config.prices import Price
+from helmeff_ray.sweep.gpus import datasheet
 
 _MOST_NAMED = 6
+_MAKER = {"nvidia", "tesla"}
+# The driver names these cards' form only where it is not SXM, as in "NVIDIA H100 80GB HBM3".
+_SXM_UNLESS_NAMED = {"h100", "h200", "b200", "a100", "v100"}
+_OTHER_FORMS = {"pcie", "nvl"}
+# Each marks a card of that family with a power and a price of its own, even where its speed is the same.
+_VARIANTS = _OTHER_FORMS | {"cnx", "dgxs", "fhhl", "ls"}
 
 
 @dataclass(frozen=True)
@@ -36,10 +43,10 @@ class PriceList:
     def price_of(self, model: CostModel) -> Price:
         """All the entries that apply to it, merged into one."""
         shipped = shipped_prices()
-        card = listed_card(shipped, model.device) if model.gpus else None
+        card = _listed_card(shipped, model.device) if model.gpus else None
         price = shipped[card] if card else Price()
         if model.price:
-            price = price.updated(with_shipped_tiers(model.price, model.id))
+            price = price.updated(model.price)
         for entries in (self.configured, self.from_file):
             for name in _applying(entries, model):
                 price = price.updated(entries[name])
@@ -52,8 +59,8 @@ class PriceList:
         if self.gpu_usd_per_hour is not None and not model.gpus:
             yield f"--gpu-usd-per-hour does not price it, since {_why_no_gpus(model)}"
         if not model.gpus:
-            for name in naming_device({**self.configured, **self.from_file}, model.device):
-                if not naming_target([name], model):
+            for name in _naming_device({**self.configured, **self.from_file}, model.device):
+                if not _naming_target([name], model):
                     yield f"the price of {name} does not apply, since {_why_no_gpus(model)}"
         price = self.price_of(model)
         if price.has_token_rates and not price.is_by_token:
@@ -62,8 +69,8 @@ class PriceList:
 
 def _applying(entries: Entries, model: CostModel) -> list[str]:
     """The most specific last."""
-    by_device = naming_device(entries, model.device) if model.gpus else []
-    return by_device + naming_target(entries, model)
+    by_device = _naming_device(entries, model.device) if model.gpus else []
+    return by_device + _naming_target(entries, model)
 
 
 def _why_no_gpus(model: CostModel) -> str:
@@ -92,3 +99,42 @@ def unused_entries(runs: Sequence[tuple[PriceList, Sequence[CostModel]]]) -> Ite
                     yield name, f"in {origin}, but applies to no GPU or target here ({here})"
                 elif not entries[name].model_dump(exclude_none=True, exclude={"date", "source"}):
                     yield name, f"in {origin}, but gives no price and no power"
+
+
+def _words(name: str) -> set[str]:
+    name = re.sub(r"\b(\d+) ?(?:g|gb|gib)\b", r"\1gb", name.casefold().replace("_", " "))
+    name = re.sub(r"\bsxm\d\b", "sxm", name)
+    return set(re.findall(r"[^\W_]+", name.replace("pci-e", "pcie")))
+
+
+def _telling_words(name: str) -> set[str]:
+    return _words(name) - _MAKER or _words(name)
+
+
+def _naming_device(names: Iterable[str], device: str | None) -> list[str]:
+    """The names whose words all occur in the device's name, with the most specific last."""
+    has = _words(device or "")
+    if has & _SXM_UNLESS_NAMED and not has & _OTHER_FORMS:
+        has.add("sxm")
+    found = [name for name in names if _words(name) and _telling_words(name) <= has]
+    return sorted(found, key=lambda name: (len(_words(name) - _MAKER), len(name)))
+
+
+def _listed_card(names: Iterable[str], device: str | None) -> str | None:
+    """The entry that is about this very card. A variant, another memory size or a MIG slice takes no other's."""
+    if (card := datasheet(device or "")) is None:
+        return None
+    device = f"{device} {card.name}"
+    has = _words(device)
+    variants = has & _VARIANTS if has & _SXM_UNLESS_NAMED else set()
+    if "nvl" in variants:  # An NVL card is a PCIe card.
+        variants.discard("pcie")
+    own = [name for name in _naming_device(names, device) if variants <= _words(name) and datasheet(name) == card]
+    return own[-1] if own else None
+
+
+def _naming_target(names: Iterable[str], model: CostModel) -> list[str]:
+    """The names that match its model, followed by those that match the target itself."""
+    own = dict.fromkeys([model.model.casefold(), model.target.casefold()])
+    listed = list(names)
+    return [name for wanted in own for name in listed if name.casefold() == wanted]
