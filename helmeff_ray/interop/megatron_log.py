@@ -8,8 +8,10 @@ import pyarrow as pa
 
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, Importer
-from helmeff_ray.interop.paper import complete_from_paper
+from helmeff_ray.store.schema import scale_caveat
 from helmeff_ray.sweep.architecture import Architecture, read_architecture
+from helmeff_ray.sweep.cut_down import WholeModel, paper_model
+from helmeff_ray.sweep.gpus import datasheet
 from helmeff_ray.textfile import read_text
 
 _ARGUMENT = re.compile(r"\s*(\w+) \.{2,} (.*?)\s*")
@@ -18,6 +20,39 @@ _RESULT = re.compile(
     r"Runtime for \{'num_input_tokens': (\d{1,7}), 'num_output_tokens': (\d{1,7})\}: "
     r"(\d+\.\d+) seconds(?: \+- (\d+\.\d+))?\s*$"
 )
+
+
+def complete_from_paper(target: Imported, log: Path) -> None:
+    _take_device_from_folder(target, log)
+    _match_model(target, log)
+
+
+def _take_device_from_folder(target: Imported, log: Path) -> None:
+    gpu = datasheet(log.resolve().parent.name)
+    if gpu and not target.device:
+        target.device = gpu.name
+        target.notes.append(f"the GPU is taken to be {gpu.name}, after the folder's name; --device sets another")
+
+
+def _match_model(target: Imported, log: Path) -> None:
+    """A log of some of a model's layers stands for the whole model, unless --scale says otherwise."""
+    target.helm_name = f"megatron/{target.model}-log"
+    logged, described = target.stated_architecture, target.architecture
+    if logged is None or described is None:
+        return
+    whole = paper_model(log.stem, logged) or WholeModel(described, {})
+    if whole.is_cut_down_to(logged):
+        # A cost model holds the architecture as it ran, and the scale that makes it whole.
+        target.architecture, target.anatomy = logged, None
+        if not target.is_scale_given:
+            target.scale = whole.scale_from(logged)
+        target.notes.append(whole.caveat_on(logged, target.scale))
+        if not whole.is_reached_by(target.scale, logged):
+            return
+        if not target.is_scale_given:
+            target.notes.append(scale_caveat(target.scale))
+        target.gpus = target.gpus or whole.gpus_from((target.tp or 1) * (target.pp or 1))
+    target.helm_name, target.training = whole.entry.get("helm_name", target.helm_name), whole.training
 
 
 class _SetUp(NamedTuple):

@@ -13,9 +13,8 @@ from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.imported import Imported, ImportedStage
 from helmeff_ray.interop.records import as_record, as_trials, with_limits
-from helmeff_ray.interop.run_table import RunRecord, run_record
+from helmeff_ray.interop.run_table import RunRecord, copy_side_files, run_record
 from helmeff_ray.interop.same_server import stages_disagree, trials_disagree
-from helmeff_ray.interop.side_files import copy_side_files
 from helmeff_ray.interop.stages import free_name, named_beside
 from helmeff_ray.store.lock import is_being_written
 from helmeff_ray.store.manifest import Manifest, TargetRecord

@@ -113,7 +113,7 @@ def count_figures(headings: Sequence[str], chosen: Mapping[str, str]) -> int:
 
     if not any(map(has, (_RATE, _THROUGHPUT, CONCURRENCY))):
         return 0
-    # A request has a mean time per token too.
+    # A request has a mean TPOT too.
     return 2 * sum(has(column) for column in WAIT_COLUMNS if not column.name.startswith("token"))
 
 

@@ -46,7 +46,7 @@ COLUMNS = (
     Column("cached_tokens", int),
     Column("cost_usd", float),
 )
-# If no more than this share of the requests had company, the others are still a table of trials.
+# If no more than this share of the requests overlapped with another, the others are still a table of trials.
 _MOST_STRAY_SHARE = 0.1
 # Two tests that are taken for one show twice their load.
 _POOLED_RATIO = 1.5
@@ -120,7 +120,7 @@ def _by_overlap(target: Imported, rows: pa.Table, clock: Clock) -> tuple[pa.Tabl
     together = [name for name in ("batch_size", "completions", "concurrency") if name in rows.column_names]
     if any((pc.max(rows[name]).as_py() or 1) > 1 for name in together):
         return rows, none  # The table says itself which rows ran together.
-    shared = _had_company(rows, clock)
+    shared = _overlapped(rows, clock)
     if not shared.any():
         return rows, none
     found = f"by {clock.heading!r}, {shared.sum():,} of its {len(rows):,} requests overlap"
@@ -136,10 +136,10 @@ def _by_overlap(target: Imported, rows: pa.Table, clock: Clock) -> tuple[pa.Tabl
     return rows.append_column("concurrency", pa.array(1 + shared.astype(np.int32))), none
 
 
-def _had_company(rows: pa.Table, clock: Clock) -> Mask:
+def _overlapped(rows: pa.Table, clock: Clock) -> Mask:
     times, runtime_s = floats_of(rows, "arrival_s"), np.nan_to_num(floats_of(rows, "runtime_s"))
     distinct = len(np.unique(times))
-    # One time may be given to a whole group of requests that ran in turn.
+    # One time may be given to a whole group of requests that ran one after another.
     if distinct <= len(times) / 2:
         too_many = runtime_s.sum() > (np.ptp(times) + clock.tick_s) * 2 + runtime_s.max()
         return np.full(len(times), too_many and distinct > 2)

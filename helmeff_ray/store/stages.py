@@ -84,7 +84,7 @@ def read_stage(run_dir: Path, record: StageRecord) -> pa.Table:
 
 
 def forget_lost_stages(run_dir: Path, manifest: Manifest) -> None:
-    """So that a resume plays them again."""
+    """Drops the stages whose rows are gone from the manifest, so that a resume measures them again."""
     for name, target in manifest.targets.items():
         for stage, record in list(target.stages.items()):
             if record.file and not (run_dir / FOLDER / record.file).is_file():

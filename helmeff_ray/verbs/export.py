@@ -19,9 +19,10 @@ from helmeff_ray.interop.run_table import (
     STAGES_FILE,
     TRIALS_FILE,
     RunRecord,
+    copy_side_files,
+    has_side_files,
     tables_of,
 )
-from helmeff_ray.interop.side_files import copy_side_files, has_side_files
 from helmeff_ray.interop.spreadsheet import write_csv
 from helmeff_ray.store.outputs import require_outside_runs
 from helmeff_ray.store.run import Run

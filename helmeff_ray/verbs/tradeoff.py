@@ -36,7 +36,7 @@ def tradeoff(
     """HELM's scores, with intervals, beside the cost of one request: one row per group and target.
 
     `suite` is a run of `+sweep=score`, or a HELM suite from elsewhere. Costs come from `from_runs`, or else from the
-    run's own trials. `on_frontier` marks those that nothing beats on both, beyond doubt. `mapping` goes from HELM's
+    run's own trials. `on_frontier` marks those that nothing significantly beats on both. `mapping` goes from HELM's
     model names, or from scored targets, to timed targets.
     """
     if against not in AGAINST:

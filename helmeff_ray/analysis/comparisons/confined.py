@@ -12,10 +12,9 @@ import numpy as np
 from scipy import special
 
 from helmeff_ray.analysis.comparisons.cell_sets import Mask, name_of, only, regions
-from helmeff_ray.analysis.comparisons.cell_times import CellTimes
-from helmeff_ray.analysis.comparisons.comparison import TAIL
-from helmeff_ray.analysis.comparisons.drift import Scatter
+from helmeff_ray.analysis.comparisons.comparison import TAIL, Scatter
 from helmeff_ray.analysis.comparisons.findings import Finding, Phase, Verdict, percent
+from helmeff_ray.analysis.comparisons.measured import CellTimes
 from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.sweep.cells import Cell
 

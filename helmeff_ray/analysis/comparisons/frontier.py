@@ -1,4 +1,4 @@
-"""Accuracy against efficiency: the targets that nothing beats on both, beyond doubt."""
+"""Accuracy against efficiency: the targets that nothing beats on both, by more than the uncertainty."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -9,7 +9,7 @@ from helmeff_ray.analysis.comparisons.score_intervals import Interval, Sample, d
 
 class Standing(StrEnum):
     UNBEATEN = "unbeaten"
-    # Another's figures are better, by no more than their doubt on one of the two.
+    # Another's figures are better, by no more than their uncertainty on one of the two.
     WITHIN_NOISE = "within noise"
     BEATEN = "beaten"
 

@@ -4,19 +4,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from helmeff_ray.analysis.comparisons.cell_sets import name_of
-from helmeff_ray.analysis.comparisons.cell_times import cell_times
+from helmeff_ray.analysis.comparisons.comparison import PhaseChanges
 from helmeff_ray.analysis.comparisons.confined import Confined, confined_slow_downs
-from helmeff_ray.analysis.comparisons.drift import PhaseChanges
 from helmeff_ray.analysis.comparisons.findings import Finding, Verdict
 from helmeff_ray.analysis.comparisons.losses import losses, lost_cells, why_dead
 from helmeff_ray.analysis.comparisons.measured import (
+    cell_times,
     fitted_time,
     is_fitted,
     runtimes_of,
     working_cells,
 )
-from helmeff_ray.analysis.comparisons.pairing import IsHelmModel, Pair, pairs_of
-from helmeff_ray.analysis.comparisons.set_up import describe_differences, loop_warning, set_up_differences
+from helmeff_ray.analysis.comparisons.pairing import (
+    IsHelmModel,
+    Pair,
+    describe_differences,
+    loop_warning,
+    pairs_of,
+    set_up_differences,
+)
 from helmeff_ray.analysis.models.model_file import model_of
 from helmeff_ray.analysis.models.stability import instability_warnings
 from helmeff_ray.errors import InputError

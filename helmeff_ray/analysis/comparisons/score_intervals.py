@@ -137,7 +137,7 @@ def difference(base: Sample, other: Sample, comparisons: int = 1) -> Difference 
 
 
 def _bonett_price(summary: _Summary, risk: float) -> Interval:
-    """For paired shares: one instance won and one lost are added, so that agreeing throughout leaves some doubt.
+    """For paired shares: one instance won and one lost are added, so that full agreement still leaves an interval.
 
     Student's quantile takes the normal one's place, which keeps a handful of instances from proving anything.
     """

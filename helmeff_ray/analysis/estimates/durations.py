@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -71,11 +70,6 @@ class DurationEstimator:
     def measured_gpus(self) -> set[str]:
         """The devices of the earlier runs that are known GPUs."""
         return {one.device or "" for one in self._earlier if model_of(one).gpu}
-
-    @property
-    def stored(self) -> list[SimpleNamespace]:
-        """Until `plan` has moved to `measured_gpus`."""
-        return [SimpleNamespace(model=model_of(one)) for one in self._earlier]
 
     def loading_s(self, target: Target) -> float:
         if not target.runs_engine:

@@ -33,24 +33,24 @@ def along(sizes: list[int], position: int, answer_at: Callable[[int], Prediction
         nearest = right if position > right else left
         return _beyond(runtime, margin, answer_at(nearest).runtime_s, position / nearest)
 
-    doubt = BATCH_DOUBT * np.abs(rise) * mid_gap(weight)
+    uncertainty = BATCH_DOUBT * np.abs(rise) * mid_gap(weight)
     step = _hidden_step(sizes, left, right, answer_at)
     if step is not None:
         # Steps were looked for, so what was found replaces the guess where it is smaller.
         bend = np.fmax(_off_line(sizes, left, answer_at), _off_line(sizes, right, answer_at))
-        doubt = np.fmin(doubt, bend * mid_gap(weight))
-        doubt = np.hypot(doubt, step_margin(runtime, rise, weight, np.nan_to_num(step)))
+        uncertainty = np.fmin(uncertainty, bend * mid_gap(weight))
+        uncertainty = np.hypot(uncertainty, step_margin(runtime, rise, weight, np.nan_to_num(step)))
     extrapolated = smaller.extrapolated | larger.extrapolated
-    return Prediction(runtime, np.hypot(margin, doubt), extrapolated, ~extrapolated)
+    return Prediction(runtime, np.hypot(margin, uncertainty), extrapolated, ~extrapolated)
 
 
 def _beyond(on_line: Floats, margin: Floats, nearest_s: Floats, ratio: float) -> Prediction:
     """The truth lies between no change and a change in proportion to the batch."""
     proportional = nearest_s * ratio
     runtime = np.maximum(on_line, np.minimum(nearest_s, proportional))
-    doubt = np.maximum(np.abs(proportional - runtime), np.abs(nearest_s - runtime))
+    uncertainty = np.maximum(np.abs(proportional - runtime), np.abs(nearest_s - runtime))
     everywhere = np.ones(len(runtime), bool)
-    return Prediction(runtime, np.hypot(margin, doubt), everywhere, ~everywhere)
+    return Prediction(runtime, np.hypot(margin, uncertainty), everywhere, ~everywhere)
 
 
 def twins_among(sizes: list[int]) -> list[int]:

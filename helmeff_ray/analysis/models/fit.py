@@ -129,7 +129,7 @@ def _fit_as_helm(model: CostModel, good: pa.Table) -> None:
         model.problem = str(error)
         return
     if model.helm.runtime_per_output_token < _COARSE_TOKEN_S:
-        model.warnings.append("HELM's method rounds to whole milliseconds, which is over 5% of this time per token")
+        model.warnings.append("HELM's method rounds to whole milliseconds, which is over 5% of this TPOT")
 
 
 def _fit_target(target: RunTarget, trials: pa.Table, chunk_times: pa.ChunkedArray | None, method: str) -> CostModel:

@@ -52,13 +52,13 @@ def floor_warnings(floor: Floor, rows: pa.Table) -> Iterator[str]:
     if floor.speculation:
         yield (
             f"its steps yield a varying number of tokens, {floor.speculation.tokens_per_step:.2f} on average, as in "
-            "speculative decoding; the time per token is the floor of a step's time × the mean steps per token, "
+            "speculative decoding; TPOT is the floor of a step's time × the mean steps per token, "
             "and other text may get another rate"
         )
     if floor.unexplained_luck:
         yield (
             "its short replies are both faster and slower per token than its long ones, as in speculative decoding; "
-            "without chunk times that luck cannot be told from contention, so the time per token is only bracketed"
+            "without chunk times that luck cannot be told from contention, so TPOT is only bracketed"
         )
     yield from _regime_warnings(floor, len(rows))
     short = np.mean(floats(rows, "output_tokens") < floats(rows, "requested_output_tokens"))

@@ -1,4 +1,4 @@
-"""Cost models as a table: first-token time and time per output token at each measured prompt length."""
+"""Cost models as a table: TTFT and TPOT at each measured prompt length."""
 
 import json
 from collections.abc import Collection, Iterator

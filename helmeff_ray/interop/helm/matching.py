@@ -31,7 +31,7 @@ class Entrant(NamedTuple):
     # Variants of one entry on the same hardware have the same.
     family: str | None = None
     # Why the scores may not be this target's.
-    doubt: str | None = None
+    caveat: str | None = None
 
 
 class Field(NamedTuple):
@@ -43,9 +43,9 @@ def _family(target: str, model: str, variant: str | None) -> str | None:
     return target.replace(f"{model}/{variant}", model, 1) if variant else None
 
 
-def _timed(helm_model: str, priced: Priced, doubt: str | None) -> Entrant:
+def _timed(helm_model: str, priced: Priced, caveat: str | None) -> Entrant:
     model = priced.model
-    return Entrant(helm_model, model.target, priced, _family(model.target, model.model, model.variant), doubt)
+    return Entrant(helm_model, model.target, priced, _family(model.target, model.model, model.variant), caveat)
 
 
 def _check_mapping(mapping: Mapping[str, str], scored: Iterable[str], timed: Sequence[Priced]) -> None:
@@ -72,20 +72,20 @@ def match_by_name(runs: Sequence[HelmRun], timed: Sequence[Priced], mapping: Map
             borrowed = f"its scores and token counts are those of {helm_model}"
             entrants += [_timed(helm_model, one, None if one in same else borrowed) for one in chosen]
         elif same:
-            entrants += [_timed(helm_model, one, _variant_doubt(one.model, helm_model)) for one in same]
+            entrants += [_timed(helm_model, one, _variant_caveat(one.model, helm_model)) for one in same]
         else:
             namesakes = [one for one in timed if is_namesake(one.model, helm_model)]
-            entrants += [_timed(helm_model, one, _namesake_doubt(one.model, helm_model)) for one in namesakes]
+            entrants += [_timed(helm_model, one, _namesake_caveat(one.model, helm_model)) for one in namesakes]
     return Field(entrants, list(_unmatched(entrants, aliases, timed)))
 
 
-def _variant_doubt(model: CostModel, helm_model: str) -> str | None:
+def _variant_caveat(model: CostModel, helm_model: str) -> str | None:
     if model.helm_name or not (model.variant or model.quantized):
         return None
     return f"the scores are those of {helm_model}, whatever this variant changes; +sweep=score measures its own"
 
 
-def _namesake_doubt(model: CostModel, helm_model: str) -> str:
+def _namesake_caveat(model: CostModel, helm_model: str) -> str:
     shape = model.architecture
     size = f" of {units.parameters(shape.parameters)} parameters" if shape else ""
     return f"matched to {helm_model} by name alone; the log timed a model{size}, which may be another"

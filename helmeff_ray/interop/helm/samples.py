@@ -112,7 +112,7 @@ def _jackknifed(score: float, run: HelmRun, metric: str, split: str, perturbatio
     for fold, stats in run.left_out.items():
         found = [stat for stat in stats if stat.count and stat.is_score(metric, split, perturbation)]
         if not found:
-            return {}  # It hangs on a single fold, so its doubt cannot be told.
+            return {}  # It depends on a single fold, so its uncertainty cannot be estimated.
         without[fold] = sum(stat.sum for stat in found) / sum(stat.count for stat in found)
     if len(without) < 2:
         return {}

@@ -1,4 +1,4 @@
-"""A HELM suite's scores, with their doubt, beside what one of its requests costs on each target."""
+"""A HELM suite's scores, with their uncertainty, beside what one of its requests costs on each target."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -50,9 +50,9 @@ class _Scored(NamedTuple):
     runs: list[HelmRun]
     sample: Sample | None
     heading: Row
-    # The group's other metrics, and then the columns on doubt.
+    # The group's other metrics, and then the columns on uncertainty.
     shown: Row
-    doubt: Row
+    uncertainty: Row
 
 
 class _Line(NamedTuple):
@@ -110,7 +110,7 @@ class Scoreboard:
             self.notes.append((entrant.target, cost["caveat"]))
             ranking = {"on_frontier": None, "scenarios": len({run.scenario for run in scored.runs})}
             later = dict.fromkeys(["standing", *_CHANGE_COLUMNS])
-            yield _Line(entrant, scored, scored.heading | cost | ranking | scored.shown | later | scored.doubt)
+            yield _Line(entrant, scored, scored.heading | cost | ranking | scored.shown | later | scored.uncertainty)
 
     def _name_of(self, helm_model: str) -> str:
         own = (one.target for one in self._entrants if one.helm_model == helm_model and is_own_model(helm_model))
@@ -138,22 +138,24 @@ class Scoreboard:
         }
         sample = sample_of(scored, metric, split, scoring.perturbation)
         counts = [run.score("num_instances", split) for run in scored]
-        doubt = _ends("score", sample) | {"instances": None if None in counts else round(sum(filter(None, counts)))}
-        if doubt["score_low"] is None:
+        uncertainty = _ends("score", sample) | {
+            "instances": None if None in counts else round(sum(filter(None, counts)))
+        }
+        if uncertainty["score_low"] is None:
             self.notes.append((who, f"{metric} has no interval, since its runs hold too little of each instance"))
         others = [(name, where) for name, where in self._schema.shown_for(group) if name != metric]
         shown = {name: mean_score(runs, name, where) for name, where in others}
         for name, where in others:
             if shown[name] is not None and not name.startswith(_DESCRIPTIONS):
-                doubt |= _ends(name, sample_of(runs, name, where))
-        return _Scored(scored, sample, heading, shown, doubt | _worst_cases(scored, metric, split))
+                uncertainty |= _ends(name, sample_of(runs, name, where))
+        return _Scored(scored, sample, heading, shown, uncertainty | _worst_cases(scored, metric, split))
 
     def _cost_columns(self, entrant: Entrant, scored: _Scored) -> Row:
         unknown = {"target": entrant.target, "kind": None} | dict.fromkeys(_COST_COLUMNS) | Rates().labels()
         if entrant.priced is None:
             return unknown | {"caveat": None}
         model = entrant.priced.model
-        caveat = {"caveat": "; ".join(filter(None, [model.caveat, entrant.doubt])) or None}
+        caveat = {"caveat": "; ".join(filter(None, [model.caveat, entrant.caveat])) or None}
         try:
             return unknown | _cost(scored.runs, scored.heading["split"], entrant.priced) | caveat
         except NoAnswer as error:

@@ -99,9 +99,9 @@ def _measured(requests: list[Request], totals: dict[str, Any], per_second: int) 
     sum_s = float(stated) / per_second
     sums = np.cumsum([0, *(0 if request.error else request.runtime_s or 0 for request in requests)])
     ends = np.searchsorted(sums, sums + sum_s * (1 + _SUM_TOLERANCE), side="right") - 1
-    misses = np.abs(sums[ends] - sums - sum_s)
-    start = int(misses.argmin())
-    return requests[start : ends[start]] if misses[start] <= _SUM_TOLERANCE * sum_s else []
+    residuals = np.abs(sums[ends] - sums - sum_s)
+    start = int(residuals.argmin())
+    return requests[start : ends[start]] if residuals[start] <= _SUM_TOLERANCE * sum_s else []
 
 
 def _figures(totals: dict[str, Any], per_second: int, requests: list[Request]) -> dict[str, Any]:

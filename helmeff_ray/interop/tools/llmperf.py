@@ -20,7 +20,7 @@ from helmeff_ray.interop.trial_table import read_any_table
 from helmeff_ray.store.manifest import StageRecord
 
 _RESPONSES, _SUMMARY = "_individual_responses.json", "_summary.json"
-# Its `inter_token_latency_s` counts the first token too, and is not our time per token.
+# Its `inter_token_latency_s` counts the first token too, and is not TPOT.
 _WAITS = {"first_token": "ttft_s", "runtime": "end_to_end_latency_s"}
 _LENGTHS = {"prompt_tokens": "number_input_tokens", "output_tokens": "number_output_tokens"}
 _DERIVED = "ignored columns: inter_token_latency_s, request_output_throughput_token_per_s, number_total_tokens"

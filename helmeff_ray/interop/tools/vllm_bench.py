@@ -31,7 +31,7 @@ from helmeff_ray.interop.tools.results import (
 )
 from helmeff_ray.store.manifest import StageRecord
 
-# SGLang's tool and InferenceX's are forks of this one. `itl` is of chunks, and `tpot` is our time per token.
+# SGLang's tool and InferenceX's are forks of this one. `itl` is of chunks, and `tpot` is per request, as ours is.
 _WAITS = {"first_token": ("ttft",), "token": ("tpot",), "runtime": ("e2el", "e2e_latency")}
 _STATISTICS = {"mean": ("mean",), "p50": ("median", "p50"), "p95": ("p95",), "p99": ("p99",)}
 # jq saves Infinity as the largest number that it has.
