@@ -15,9 +15,9 @@ from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.analysis.models.cost_model import CostModel, NoAnswer
 from helmeff_ray.analysis.models.host import host_warning
 from helmeff_ray.analysis.models.provider import of_main_answerer
+from helmeff_ray.analysis.prices.costs import request_figures
 from helmeff_ray.errors import as_sentences
 from helmeff_ray.reporting.failures import Failures
-from helmeff_ray.reporting.prices import price_text
 from helmeff_ray.reporting.targets import Row, ShownTarget
 
 # The page opens on the measured request that is nearest to this.
@@ -55,7 +55,7 @@ class Candidate:
         return {
             "Failed": str(self.failures.total) if self.failures.total.failed else "",
             "On": self.target.runs_on,
-            "Price": price_text(self.target.rates),
+            "Price": self.target.price_text,
             "Kind": self.model.kind,
         }
 
@@ -80,7 +80,7 @@ def answer_of(candidate: Candidate, request: Request) -> Answer:
     if not candidate.model.prompt_lengths():
         raise NoAnswer(candidate.model.problem or "it has no cost model")
     asked = np.array([float(request.prompt)]), np.array([float(request.output)]), *request[2:]
-    figures = candidate.target.rates.figures(candidate.model.predict(*asked), *asked)
+    figures = request_figures(candidate.model, candidate.target.price, candidate.model.predict(*asked), *asked)
     high, cost, energy = (
         None if np.isnan(figures[name]).any() else figures[name].item() for name in ("high_s", "cost_usd", "energy_j")
     )

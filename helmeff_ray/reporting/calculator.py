@@ -9,17 +9,17 @@ from helmeff_ray.analysis.fits import surface
 from helmeff_ray.analysis.models import batches, cost_model
 from helmeff_ray.analysis.models.host import host_warning
 from helmeff_ray.analysis.models.summary import summary_rows
+from helmeff_ray.config.prices import Price
 from helmeff_ray.errors import as_sentences
 from helmeff_ray.reporting.answers import Candidate, answer_rows, ask, common_lengths, opening_request
-from helmeff_ray.reporting.prices import prices_note, rates_for_script
-from helmeff_ray.reporting.targets import Row, ShownTarget
+from helmeff_ray.reporting.targets import Row, ShownTarget, prices_note
 from helmeff_ray.reporting.verdict import LEVEL_RATIO, verdict_of
 
 # With more points than these, the page grows large and its charts become slow.
 _MOST_POINTS = 60_000
 _MOST_POINTS_OF_A_TARGET = 3000
 # The constants of CostModel.predict, for model.js.
-DOUBTS = {
+_UNCERTAINTY = {
     "prefill": surface.PREFILL_DOUBT,
     "decode": surface.DECODE_DOUBT,
     "output": surface.OUTPUT_DOUBT,
@@ -73,7 +73,7 @@ class Calculator:
 
     def basis(self) -> str:
         sentences = ["± is a 95% interval.", prices_note([one.target for one in self.candidates])]
-        if any(one.target.rates.watts and not one.model.watts for one in self.candidates):
+        if any(one.target.price.watts and not one.model.watts for one in self.candidates):
             sentences.append("Estimated energy is rated power × runtime.")
         if self.has_batches:
             sentences.append("Runtime is the whole batch's; cost and energy are one request's share.")
@@ -87,7 +87,7 @@ class Calculator:
         return {
             "targets": [self._target_data(one) | {"style": styles[one]} for one in self.candidates],
             "lengths": {axis: common_lengths(self.candidates, axis) for axis in ("prompt", "output")},
-            "doubt": DOUBTS,
+            "uncertainty": _UNCERTAINTY,
             "level_ratio": LEVEL_RATIO,
         }
 
@@ -98,11 +98,19 @@ class Calculator:
             "run": one.target.run_name,
             "flags": one.flags,
             "cells": one.cells,
-            "rates": rates_for_script(one.target.rates),
+            "rates": _rates_for_script(one.target.price),
             "points": one.points,
             # The same model on dedicated hardware.
             "twins": [other.name for other in self.candidates if is_idealized_twin(one.model, other.model)],
         }
+
+
+def _rates_for_script(price: Price) -> dict[str, Any]:
+    """The tiers are in dollars a token, and the first covers any prompt."""
+    thresholds = [-1, *(tier.above_prompt_tokens for tier in price.tiers or ())] if price.is_by_token else []
+    rates = {above: price.usd_per_token(above + 1).tolist() for above in thresholds}
+    tiers = [{"above": above, "input": usd[0], "output": usd[1]} for above, usd in rates.items()]
+    return {"usd_per_s": price.usd_per_s, "watts": price.watts, "tiers": tiers}
 
 
 def _caveats(one: Candidate) -> Iterator[str | None]:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from helmeff_ray import units
 from helmeff_ray.errors import as_sentences, by_note, listing
 from helmeff_ray.reporting.ranking import Ranking
-from helmeff_ray.reporting.stages import MeasuredStage, Mix, goal_text, statistic_of
+from helmeff_ray.reporting.stages import MeasuredStage, Mix, slo_text, statistic_of
 from helmeff_ray.reporting.targets import Row, ShownTarget
-from helmeff_ray.serving.capacity import Goal
+from helmeff_ray.serving.capacity import PercentileSLO
 from helmeff_ray.serving.stage_checks import is_buffered
 from helmeff_ray.serving.stage_summary import PERCENTILES
 
@@ -31,7 +31,7 @@ class Curve(NamedTuple):
 
 @dataclass
 class Load:
-    goal: Goal
+    slo: PercentileSLO
     # Whether the user asked about load, so that it leads the page.
     was_asked_for: bool
     mixes: list[Mix] = field(default_factory=list)
@@ -64,15 +64,17 @@ class Load:
         if not stages:
             return "No stage of sustained load was measured" + " with these requests" * bool(self._stages)
         sound = [
-            stage for stage in stages if _rate_held(stage) and not stage.doubts and self._is_within(stage) is not False
+            stage
+            for stage in stages
+            if _rate_held(stage) and not stage.problems and self._is_within(stage) is not False
         ]
         if not sound:
-            return "Every stage " + "missed the SLO or " * any(self.goal.limits) + "is unreliable"
+            return "Every stage " + "missed the SLO or " * any(self.slo.limits) + "is unreliable"
         best = max(sound, key=_rate_held)
         served = (
             f"{'kept up with' if best.requests and best.record.rate else 'served'} {units.figure(_rate_held(best))}"
         )
-        limits = " within the SLO" if self.ranking else f", with {goal_text(self.goal)}"
+        limits = " within the SLO" if self.ranking else f", with {slo_text(self.slo)}"
         return f"{best.target.name} {served} requests a second{limits * bool(self._is_within(best))}"
 
     def text(self) -> str:
@@ -98,8 +100,8 @@ class Load:
         """None if there is no SLO, if the stage does not count, or if it lacks a figure that the SLO is about."""
         if stage.spoilt:
             return None
-        limits = {wait: limit for wait, limit in zip(_WAITS, self.goal.limits, strict=True) if limit}
-        times = {wait: stage.figures.get(f"{wait}_{statistic_of(self.goal)}_s") for wait in limits}
+        limits = {wait: limit for wait, limit in zip(_WAITS, self.slo.limits, strict=True) if limit}
+        times = {wait: stage.figures.get(f"{wait}_{statistic_of(self.slo)}_s") for wait in limits}
         if any(seconds and seconds > limits[wait] for wait, seconds in times.items()):
             return False
         has_true_tpot = "token" not in limits or not is_buffered(stage.figures)
@@ -125,12 +127,12 @@ class Load:
         within = {True: ["within the SLO"], False: ["misses the SLO"], None: []}[self._is_within(stage)]
         row = {
             "Measured stage": f"{stage.target.name}, {stage.name}",
-            "Verdict": ", ".join([*stage.doubts, *within]),
+            "Verdict": ", ".join([*stage.problems, *within]),
             "Offered": f"{record.concurrency:,} at once" if record.concurrency else _per_second(record.rate),
             "Served": _per_second(figures.get("requests_per_s")),
         }
         for wait, words in _WAITS.items():
-            for statistic in dict.fromkeys(["mean", "p50", statistic_of(self.goal)]):
+            for statistic in dict.fromkeys(["mean", "p50", statistic_of(self.slo)]):
                 row[f"{words}, {statistic}"] = units.duration(figures.get(f"{wait}_{statistic}_s"))
         if not self._has_first_tokens:
             row["End-to-end latency, p50"] = units.duration(figures.get("runtime_p50_s"))
@@ -144,17 +146,17 @@ class Load:
         positions = {target: position for position, target in enumerate(targets)}
         return {
             "mixes": [self._mix_chart(mix, positions) for mix in self.mixes],
-            "statistics": {statistic_of(self.goal): f"percentile {self.goal.percentile:g}"} | _STATISTICS,
-            "limited_statistic": statistic_of(self.goal),
+            "statistics": {statistic_of(self.slo): f"percentile {self.slo.percentile:g}"} | _STATISTICS,
+            "limited_statistic": statistic_of(self.slo),
             "ranking": self.ranking.chart() if self.ranking else [],
-            "ranked_for": self.ranking and f"Requests of {self.ranking.requests}, with {goal_text(self.goal)}.",
-            "limits": dict(zip(_WAITS, self.goal.limits, strict=True)),
+            "ranked_for": self.ranking and f"Requests of {self.ranking.requests}, with {slo_text(self.slo)}.",
+            "limits": dict(zip(_WAITS, self.slo.limits, strict=True)),
         }
 
     def _mix_chart(self, mix: Mix, positions: dict[ShownTarget, int]) -> dict[str, Any]:
         stages = [
             _owner(stage.target, positions)
-            | {"stage": stage.name, "load": stage.load, "doubts": stage.doubts, "times": _times(stage.figures)}
+            | {"stage": stage.name, "load": stage.load, "problems": stage.problems, "times": _times(stage.figures)}
             | {"arrivals": _ARRIVALS.get(stage.record.arrivals or "", "")}
             for stage in mix.stages
             if stage.load

@@ -14,9 +14,8 @@ from helmeff_ray.reporting.changes import Changes, Variants
 from helmeff_ray.reporting.floors import Floors
 from helmeff_ray.reporting.load import Load
 from helmeff_ray.reporting.notes import set_ups_of, warnings_of
-from helmeff_ray.reporting.prices import prices_note
 from helmeff_ray.reporting.scores import Scores
-from helmeff_ray.reporting.targets import Row, ShownTarget
+from helmeff_ray.reporting.targets import Row, ShownTarget, prices_note
 from helmeff_ray.store.run import Run
 
 _FOLDER = Path(__file__).parent

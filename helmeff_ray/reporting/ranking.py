@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from helmeff_ray import units
-from helmeff_ray.reporting.prices import price_text
-from helmeff_ray.reporting.stages import goal_text
+from helmeff_ray.reporting.stages import slo_text
 from helmeff_ray.reporting.targets import Row
-from helmeff_ray.serving.capacity import Goal
+from helmeff_ray.serving.capacity import PercentileSLO
 
 # A row of `capacity`, with its ShownTarget as `shown`.
 Capacity = dict[str, Any]
@@ -20,7 +19,7 @@ _LIMIT_NAMES = {"first_token_s": "TTFT", "token_s": "TPOT"}
 class Ranking:
     # The cheapest first.
     capacities: list[Capacity]
-    goal: Goal
+    slo: PercentileSLO
     requests: str
 
     @property
@@ -29,7 +28,7 @@ class Ranking:
 
     def headline(self) -> str:
         if not self._able:
-            return f"No target keeps {goal_text(self.goal)} (simulated)"
+            return f"No target keeps {slo_text(self.slo)} (simulated)"
         best = self._able[0]
         name, flags = best["shown"].name, "simulated" + ", extrapolated" * best["extrapolated"]
         if best["replicas"] is None:
@@ -40,7 +39,7 @@ class Ranking:
         return f"{name} needs {fleet} for {units.figure(best['rate'])} requests a second{price} ({flags})"
 
     def text(self) -> str:
-        sentences = [f"For Poisson arrivals, and requests of {self.requests}, with {goal_text(self.goal)}."]
+        sentences = [f"For Poisson arrivals, and requests of {self.requests}, with {slo_text(self.slo)}."]
         if any(row["rate_is_peak"] for row in self.capacities):
             sentences.append("The rate is that of the workload's hardest stretch.")
         sentences += {f"{row['caveat']}." for row in self.capacities if row["caveat"]}
@@ -113,5 +112,5 @@ def _row(row: Capacity) -> Row:
         "An hour": units.dollars(row["usd_per_hour"]),
         "Verdict": cause if row["simulated"] else "not simulated: its latency is not known",
         "On": row["shown"].runs_on,
-        "Price": price_text(row["shown"].rates),
+        "Price": row["shown"].price_text,
     }

@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from helmeff_ray import units
 from helmeff_ray.reporting.targets import ShownTarget
-from helmeff_ray.serving.capacity import Goal
+from helmeff_ray.serving.capacity import PercentileSLO
 from helmeff_ray.serving.stage_checks import Spoilt, is_buffered, judge
 from helmeff_ray.serving.stage_summary import Requests
 from helmeff_ray.store.manifest import StageRecord
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 
 # Two draws of a few dozen requests from one trace differ in their mean lengths by up to about this ratio.
 _SAME_LENGTHS_RATIO = 1.3
@@ -22,21 +22,21 @@ _LEAST_REQUESTS = 20
 _SPOILT = {"outage": "outage", "lighter": "lighter than asked", "unanswered": "no replies"}
 
 
-def goal_text(goal: Goal) -> str:
-    waits = zip(("TTFT", "TPOT"), goal.limits, strict=True)
-    parts = [f"{statistic_of(goal)} {words} under {units.duration(limit)}" for words, limit in waits if limit]
+def slo_text(slo: PercentileSLO) -> str:
+    waits = zip(("TTFT", "TPOT"), slo.limits, strict=True)
+    parts = [f"{statistic_of(slo)} {words} under {units.duration(limit)}" for words, limit in waits if limit]
     return " and ".join(parts)
 
 
-def statistic_of(goal: Goal) -> str:
+def statistic_of(slo: PercentileSLO) -> str:
     """The percentile as it is written in the name of a column, such as p95."""
-    return f"p{goal.percentile:g}"
+    return f"p{slo.percentile:g}"
 
 
-def times_at(goal: Goal, requests: Requests) -> dict[str, float | None]:
+def times_at(slo: PercentileSLO, requests: Requests) -> dict[str, float | None]:
     """Columns as a summary's, for any percentile. One that lies among the failed requests is None."""
-    times = zip(("first_token", "token"), goal.times(requests), strict=True)
-    return {f"{wait}_{statistic_of(goal)}_s": None if seconds == math.inf else seconds for wait, seconds in times}
+    times = zip(("first_token", "token"), slo.times(requests), strict=True)
+    return {f"{wait}_{statistic_of(slo)}_s": None if seconds == math.inf else seconds for wait, seconds in times}
 
 
 class Lengths(NamedTuple):
@@ -73,21 +73,21 @@ class MeasuredStage:
         return self.record.rate or self.figures.get("requests_per_s")
 
     @property
-    def doubts(self) -> list[str]:
+    def problems(self) -> list[str]:
         """Why its times may not be those of a server that keeps up with this load."""
-        doubts = [_SPOILT[self.spoilt.kind]] if self.spoilt else []
-        doubts += ["overloaded"] * bool(self.figures.get("overloaded"))
-        doubts += ["too short"] * bool(self.requests and not self.spoilt and self.figures["requests_per_s"] is None)
-        doubts += ["limited by the client"] * self.record.client_limited
-        doubts += ["buffered streams"] * is_buffered(self.figures)
-        doubts += ["cut short"] * self.record.cut_short
-        doubts += [f"under {_LEAST_REQUESTS} requests"] * (0 < self.record.requests < _LEAST_REQUESTS)
-        return doubts + [f"{self.figures.get('failed') or 0:,.0f} failed"] * bool(self.figures.get("failed"))
+        problems = [_SPOILT[self.spoilt.kind]] if self.spoilt else []
+        problems += ["overloaded"] * bool(self.figures.get("overloaded"))
+        problems += ["too short"] * bool(self.requests and not self.spoilt and self.figures["requests_per_s"] is None)
+        problems += ["limited by the client"] * self.record.client_limited
+        problems += ["buffered streams"] * is_buffered(self.figures)
+        problems += ["cut short"] * self.record.cut_short
+        problems += [f"under {_LEAST_REQUESTS} requests"] * (0 < self.record.requests < _LEAST_REQUESTS)
+        return problems + [f"{self.figures.get('failed') or 0:,.0f} failed"] * bool(self.figures.get("failed"))
 
 
-def measured_stage(target: ShownTarget, name: str, rows: pa.Table, goal: Goal) -> MeasuredStage:
+def measured_stage(target: ShownTarget, name: str, rows: pa.Table, slo: PercentileSLO) -> MeasuredStage:
     record = target.record.stages[name]
-    figures, spoilt = judge(record, rows, goal.limits)
+    figures, spoilt = judge(record, rows, slo.limits)
     if not len(rows):
         means = record.summary.get("prompt_tokens"), record.summary.get("output_tokens")
         lengths = Lengths(means[0], means[1]) if means[0] and means[1] else None
@@ -97,7 +97,7 @@ def measured_stage(target: ShownTarget, name: str, rows: pa.Table, goal: Goal) -
     lengths = None
     if counted.any():
         lengths = Lengths(float(requests.prompt_tokens[counted].mean()), float(requests.output_tokens[counted].mean()))
-    return MeasuredStage(target, name, record, requests, times_at(goal, requests) | figures, lengths, spoilt)
+    return MeasuredStage(target, name, record, requests, times_at(slo, requests) | figures, lengths, spoilt)
 
 
 @dataclass(eq=False)
@@ -108,7 +108,7 @@ class Mix:
     shared_prefix: float = 0.0
     # The name and the requests of the file that the user gave, if it is that.
     workload: str | None = None
-    traffic: Traffic | None = None
+    traffic: Workload | None = None
     stages: list[MeasuredStage] = field(default_factory=list)
 
     def holds(self, stage: MeasuredStage) -> bool:

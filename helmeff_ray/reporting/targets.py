@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from helmeff_ray import units
 from helmeff_ray.analysis.columns import split_by
 from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.model_file import model_of
-from helmeff_ray.analysis.prices.costs import Rates
+from helmeff_ray.config.prices import Price, Tier
 from helmeff_ray.registry import is_replay
 from helmeff_ray.store.manifest import TargetRecord
 from helmeff_ray.store.run import Run, RunTarget
@@ -33,7 +34,7 @@ class ShownTarget:
     short_name: str
     run_name: str
     is_baseline: bool
-    rates: Rates
+    price: Price
     trials: pa.Table
 
     @property
@@ -60,9 +61,29 @@ class ShownTarget:
             return " at ".join(filter(None, [model.id, model.device]))
         return f"{model.gpus} × {model.device}" if model.gpus and model.device else model.device or ""
 
+    @property
+    def price_text(self) -> str:
+        price, gpus = self.price, self.model.gpus
+        if price.is_by_token:
+            tiers = [f"above {one.above_prompt_tokens:,} prompt tokens, {_rates(one)}" for one in price.tiers or ()]
+            return "; ".join([f"{_rates(price)} a million", *tiers])
+        if price.usd_per_hour is None:
+            return ""
+        return f"{units.dollars(price.usd_per_hour / (gpus or 1))} {'a GPU-hour' if gpus else 'an hour'}"
+
+
+def _rates(tier: Price | Tier) -> str:
+    return f"{units.dollars(tier.input_usd_per_million)} in, {units.dollars(tier.output_usd_per_million)} out"
+
+
+def prices_note(targets: list[ShownTarget]) -> str:
+    prices = [target.price for target in targets]
+    dates = {one.date + (f" ({one.source})" if one.source else "") for one in prices if one.date}
+    return f"Prices are of {', '.join(sorted(dates))}; --gpu-usd-per-hour or --prices sets your own." if dates else ""
+
 
 def shown_targets(
-    runs: dict[str, Run], baselines: Collection[Run], rates_of: Callable[[RunTarget], Rates]
+    runs: dict[str, Run], baselines: Collection[Run], price_of: Callable[[RunTarget], Price]
 ) -> list[ShownTarget]:
     uses = Counter(_plain_name(target) for run in runs.values() for target in run.targets.values())
     shown = []
@@ -74,7 +95,7 @@ def shown_targets(
             short_name = plain + " (baseline)" * is_baseline + " (replayed)" * is_replay(target.backend)
             name = f"{run_name}: {short_name}" if uses[plain] > 1 else short_name
             own_trials = by_target.get((target.name,), trials.slice(0, 0))
-            shown.append(ShownTarget(target, name, short_name, run_name, is_baseline, rates_of(target), own_trials))
+            shown.append(ShownTarget(target, name, short_name, run_name, is_baseline, price_of(target), own_trials))
     return shown
 
 

@@ -36,7 +36,7 @@ def request_text(request: Request) -> str:
 
 
 def _log_margin(answer: Answer, measure: Measure) -> float | None:
-    if measure == "cost" and answer.candidate.target.rates.token_price:
+    if measure == "cost" and answer.candidate.target.price.is_by_token:
         return 0  # A price by the token is exact.
     return None if answer.high is None else math.log(answer.high / answer.runtime)
 

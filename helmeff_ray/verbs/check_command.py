@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from helmeff_ray.config.load_test import MAX_RATE, MAX_SECONDS
 from helmeff_ray.serving.capacity import Capacity
-from helmeff_ray.serving.stage_summary import Limits
+from helmeff_ray.serving.stage_summary import SLO
 from helmeff_ray.verbs.question import WorkloadLike
 from helmeff_ray.verbs.servers import StoredTarget
 
@@ -24,7 +24,7 @@ _KEPT_LOAD_KEYS = ("load.kv_cache_tokens", "load.max_sequences", "load.step_toke
 def check_command(
     target: StoredTarget,
     found: Capacity,
-    limits: Limits,
+    limits: SLO,
     workload: WorkloadLike,
     columns: Mapping[str, str],
     constant: bool,

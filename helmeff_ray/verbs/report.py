@@ -106,7 +106,7 @@ def _names(run_dirs: list[Path]) -> dict[Path, str]:
 def _targets(
     runs: dict[str, Run], baselines: dict[str, Run], prices: PathLike | None, gpu_usd_per_hour: float | None
 ) -> list[ShownTarget]:
-    price_lists = {run: pricing(run.folder, prices, gpu_usd_per_hour) for run in runs.values()}
+    price_lists = {run: pricing(run, prices, gpu_usd_per_hour) for run in runs.values()}
     # A page of nothing but baselines shows them as ordinary runs.
     marked = baselines.values() if runs.keys() - baselines.keys() else ()
     targets = shown_targets(runs, marked, lambda target: price_lists[target.run](model_of(target)))

@@ -16,13 +16,12 @@ from helmeff_ray.reporting.stages import Lengths, MeasuredStage, Mix, measured_s
 from helmeff_ray.reporting.targets import ShownTarget
 from helmeff_ray.serving.calibration.evidence import Unusable
 from helmeff_ray.serving.calibration.summaries import StageSummary
-from helmeff_ray.serving.capacity import Goal, latency_curve
-from helmeff_ray.serving.costs import MeanRequest
-from helmeff_ray.serving.play import serve
+from helmeff_ray.serving.capacity import PercentileSLO, latency_curve
+from helmeff_ray.serving.replay import serve
 from helmeff_ray.serving.simulation import server_of
-from helmeff_ray.serving.stage_summary import PERCENTILES, Limits
+from helmeff_ray.serving.stage_summary import PERCENTILES, SLO
 from helmeff_ray.store.run import Run
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.question import WorkloadLike, workload_origin
 from helmeff_ray.verbs.tables import Result, collected_warnings, warn
@@ -50,15 +49,15 @@ class LoadQuestion:
     def was_asked(self) -> bool:
         return any(given is not None for given in vars(self).values())
 
-    def goal(self, runs: list[Run]) -> Goal:
+    def slo(self, runs: list[Run]) -> PercentileSLO:
         """Limits that the user leaves open are those of the first run that had any."""
         given = servers.limits_from(self.first_token_s, self.token_s)
         servers.check_number("--percentile", self.percentile, 1, 99.9)
         servers.check_number("--rate", self.rate, 1e-6, 1e9)
         configs = [run.config("load") for run in runs]
-        stored = [Limits(config.get("first_token_s"), config.get("token_s")) for config in configs]
-        own = next(filter(any, stored), Limits())
-        limits = Limits(given.first_token_s or own.first_token_s, given.token_s or own.token_s)
+        stored = [SLO(config.get("first_token_s"), config.get("token_s")) for config in configs]
+        own = next(filter(any, stored), SLO())
+        limits = SLO(given.first_token_s or own.first_token_s, given.token_s or own.token_s)
         if (self.rate or self.percentile) and not any(limits):
             raise InputError(
                 f"{flag('--rate')} and {flag('--percentile')} need an SLO in seconds: "
@@ -66,13 +65,13 @@ class LoadQuestion:
             )
         if self.columns and self.workload is None:
             raise InputError(f"{flag('--column')} goes with {flag('--workload')}.")
-        return Goal(limits, self.percentile or _USUAL_PERCENTILE)
+        return PercentileSLO(limits, self.percentile or _USUAL_PERCENTILE)
 
 
 def load_of(runs: list[Run], targets: list[ShownTarget], question: LoadQuestion, capacity: Capacity) -> Load:
-    goal = question.goal(runs)
-    load = Load(goal, question.was_asked)
-    wants_ranking = question.was_asked and any(goal.limits)
+    slo = question.slo(runs)
+    load = Load(slo, question.was_asked)
+    wants_ranking = question.was_asked and any(slo.limits)
     given = _given_mix(question, load)
     load.mixes = mixes_of(list(_stages(targets, load)), given)
     simulators = _simulators(targets, load)
@@ -94,10 +93,10 @@ def load_of(runs: list[Run], targets: list[ShownTarget], question: LoadQuestion,
             workload=workload,
             columns=question.columns,
             rate=question.rate,
-            percentile=goal.percentile,
-            **goal.limits._asdict(),
+            percentile=slo.percentile,
+            **slo.limits._asdict(),
         )
-        load.ranking = Ranking(_named(result.table, targets), goal, load.mixes[0].label)
+        load.ranking = Ranking(_named(result.table, targets), slo, load.mixes[0].label)
         load.warnings += result.warnings
     if question.was_asked:
         warn(*load.caveats())
@@ -111,8 +110,8 @@ def _given_mix(question: LoadQuestion, load: Load) -> Mix | None:
         traffic = servers.traffic_from(question.workload, question.columns, needs_times=False)
     load.warnings += warnings
     name, _ = workload_origin(question.workload)
-    mean = MeanRequest.of(traffic)
-    return Mix(Lengths(mean.prompt_tokens, mean.output_tokens), workload=name, traffic=traffic)
+    lengths = Lengths(traffic.mean(traffic.prompt_tokens), traffic.mean(traffic.output_tokens))
+    return Mix(lengths, workload=name, traffic=traffic)
 
 
 def _stages(targets: list[ShownTarget], load: Load) -> Iterator[MeasuredStage]:
@@ -121,7 +120,7 @@ def _stages(targets: list[ShownTarget], load: Load) -> Iterator[MeasuredStage]:
             if record.purpose == "probe":
                 continue
             try:
-                yield measured_stage(target, name, target.stored.requests(name), load.goal)
+                yield measured_stage(target, name, target.stored.requests(name), load.slo)
             except InputError as error:
                 load.notes.append((target.name, f"the stage {name} is left out. {error}"))
 
@@ -159,26 +158,26 @@ def _add_curves(load: Load, simulators: dict[ShownTarget, servers.StoredTarget])
         owners = [one for one in simulators if mix is load.mixes[0] or any(stage.target is one for stage in mix.stages)]
         if len(load.curves) + len(owners) > most and load.curves:
             continue
-        is_ranked = load.was_asked_for and any(load.goal.limits) and mix is load.mixes[0]
+        is_ranked = load.was_asked_for and any(load.slo.limits) and mix is load.mixes[0]
         for target in owners:
             stored = simulators[target]
-            rows = latency_curve(stored.calibration, traffic, load.goal.limits, as_capacity=is_ranked)
-            if load.goal.percentile not in PERCENTILES:
-                rows = [row | _at_other_percentile(stored, traffic, row, load.goal) for row in rows]
+            rows = latency_curve(stored.calibration, traffic, load.slo.limits, as_capacity=is_ranked)
+            if load.slo.percentile not in PERCENTILES:
+                rows = [row | _at_other_percentile(stored, traffic, row, load.slo) for row in rows]
             load.curves.append(Curve(target, mix, rows, stored.calibration.check_error))
             load.notes += [(target.name, note) for note in stored.notes_on(traffic)]
 
 
 def _at_other_percentile(
-    stored: servers.StoredTarget, lengths: Traffic, row: dict[str, Any], goal: Goal
+    stored: servers.StoredTarget, lengths: Workload, row: dict[str, Any], slo: PercentileSLO
 ) -> dict[str, float | None]:
     """A curve's rows have only the usual ones, so that stage is played again."""
     server = server_of(stored.calibration)
     traffic = lengths.at_rate(row["rate"], row["requests"] / row["rate"], np.random.default_rng(0))
-    return times_at(goal, serve(server, traffic).as_seen(server.delay))
+    return times_at(slo, serve(server, traffic).as_seen(server.delay))
 
 
-def _traffic_of(mix: Mix) -> Traffic | None:
+def _traffic_of(mix: Mix) -> Workload | None:
     """The user's own requests, or else those of its stages. The simulator has no prefix cache."""
     if mix.traffic is not None or mix.shared_prefix or mix.lengths is None:
         return mix.traffic
@@ -186,12 +185,12 @@ def _traffic_of(mix: Mix) -> Traffic | None:
         prompt = np.concatenate([requests.prompt_tokens for requests in measured])
         output = np.concatenate([requests.output_tokens for requests in measured])
         counted = prompt + output > 0
-        return Traffic(np.maximum(prompt[counted], 1).astype(np.int64), output[counted].astype(np.int64))
+        return Workload(np.maximum(prompt[counted], 1).astype(np.int64), output[counted].astype(np.int64))
     try:
         drawn = StageSummary(mix.stages[0].name, mix.stages[0].record).traffic
     except Unusable:
         return None
-    return Traffic(drawn.prompt_tokens, drawn.output_tokens)
+    return Workload(drawn.prompt_tokens, drawn.output_tokens)
 
 
 def _named(table: pa.Table, targets: list[ShownTarget]) -> list[dict[str, Any]]:

@@ -14,15 +14,15 @@ from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.fit import unfitted_model
 from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, listing
-from helmeff_ray.interop.traffic import read_traffic
+from helmeff_ray.interop.traffic import read_workload
 from helmeff_ray.serving.calibration.cache import calibration_of
 from helmeff_ray.serving.calibration.calibrate import Calibration
 from helmeff_ray.serving.outcome import assumed_limits
 from helmeff_ray.serving.simulation import server_of, size_limit_of, steps_a_prompt, too_long
-from helmeff_ray.serving.stage_summary import Limits
+from helmeff_ray.serving.stage_summary import SLO
 from helmeff_ray.store.manifest import Manifest, TargetRecord, read_manifest
 from helmeff_ray.sweep.architecture import context_limit
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from helmeff_ray.verbs.answers import choose
 from helmeff_ray.verbs.question import WorkloadLike, workload_origin
 from helmeff_ray.verbs.tables import PathLike, folders, warn_once
@@ -77,7 +77,7 @@ class StoredTarget:
         own = context_limit(self.entry.get("architecture") or {}) or math.inf
         return min((tokens for tokens in stated if isinstance(tokens, int) and tokens > 0), default=own)
 
-    def notes_on(self, traffic: Traffic) -> list[str | None]:
+    def notes_on(self, traffic: Workload) -> list[str | None]:
         """What a reader of its simulated figures must know."""
         notes = [self.record.caveat, *self.calibration.notes, *assumed_limits(self.calibration)]
         server = server_of(self.calibration)
@@ -107,8 +107,8 @@ def named(targets: list[StoredTarget], name: str | None) -> list[StoredTarget]:
     return [target for target in targets if id(target.model) in chosen]
 
 
-def require_a_simulator(targets: Sequence[StoredTarget], traffic: Traffic) -> None:
-    if able := [target for target in targets if target.calibration.holds]:
+def require_a_simulator(targets: Sequence[StoredTarget], traffic: Workload) -> None:
+    if able := [target for target in targets if target.calibration.is_valid]:
         for target in able:
             if (steps := steps_a_prompt(server_of(target.calibration), traffic)) > _MOST_STEPS_A_PROMPT:
                 raise InputError(
@@ -126,14 +126,14 @@ def require_a_simulator(targets: Sequence[StoredTarget], traffic: Traffic) -> No
     raise InputError(f"Nothing can be simulated. {why} {way_out}.")
 
 
-def traffic_from(workload: WorkloadLike, columns: Mapping[str, str] | None, needs_times: bool | None) -> Traffic:
+def traffic_from(workload: WorkloadLike, columns: Mapping[str, str] | None, needs_times: bool | None) -> Workload:
     name, origin = workload_origin(workload)
-    traffic, notes = read_traffic(origin, columns or {}, needs_times)
+    traffic, notes = read_workload(origin, columns or {}, needs_times)
     warn_once((name, note) for note in notes)
     return traffic
 
 
-def caveat_of(traffic: Traffic) -> str | None:
+def caveat_of(traffic: Workload) -> str | None:
     """For the rows themselves, since a script sees no warning."""
     if not traffic.shares_prefixes:
         return None
@@ -164,12 +164,12 @@ def check_number(name: str, value: object, least: float, most: float, whole: boo
         )
 
 
-def limits_from(first_token_s: float | None, token_s: float | None) -> Limits:
+def limits_from(first_token_s: float | None, token_s: float | None) -> SLO:
     check_number("--first-token-s", first_token_s, 1e-4, 86_400)
     check_number("--token-s", token_s, 1e-4, 3600)
     if token_s is not None and token_s >= 5:
         warn_once([("--token-s", f"{token_s:g} is in seconds; {token_s:g} ms would be {token_s / 1000:g}")])
-    return Limits(first_token_s, token_s)
+    return SLO(first_token_s, token_s)
 
 
 def is_constant(arrivals: str) -> bool:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.serving.stage_checks import BUFFERED, Spoilt, is_buffered, judge, lateness_s
-from helmeff_ray.serving.stage_summary import Limits
+from helmeff_ray.serving.stage_summary import SLO
 from helmeff_ray.store.manifest import StageRecord, TargetRecord
 from helmeff_ray.store.run import Run
 from helmeff_ray.store.stages import read_stage
@@ -31,7 +31,7 @@ def stages(
     if not all(limit is None or (math.isfinite(limit) and limit > 0) for limit in (first_token_s, token_s)):
         raise InputError(f"{flag('--first-token-s')} and {flag('--token-s')} take seconds above 0.")
     own = run.config("load")
-    limits = Limits(first_token_s or own.get("first_token_s"), token_s or own.get("token_s"))
+    limits = SLO(first_token_s or own.get("first_token_s"), token_s or own.get("token_s"))
     records = {name: one.record for name, one in run.targets.items() if target in (None, name, one.model)}
     if target and not records:
         raise InputError(f"{run_dir} has no target {target}. {suggest(target, run.targets)}")
@@ -45,12 +45,12 @@ def stages(
     return stage_table(rows, limits)
 
 
-def stage_table(rows: Iterable[dict[str, Any]], limits: Limits) -> pa.Table:
+def stage_table(rows: Iterable[dict[str, Any]], limits: SLO) -> pa.Table:
     return table_of(rows, **{name: str(limit) for name, limit in limits._asdict().items() if limit})
 
 
 def stage_rows(
-    run_dir: Path, target: str, record: TargetRecord, names: Sequence[str], limits: Limits
+    run_dir: Path, target: str, record: TargetRecord, names: Sequence[str], limits: SLO
 ) -> list[dict[str, Any]]:
     rows, notes = [], list[tuple[str, str]]()
     for name in names:

@@ -14,17 +14,17 @@ from helmeff_ray.backends.api.openai import Completions
 from helmeff_ray.backends.api.reading import read_exchange
 from helmeff_ray.serving.calibration.calibrate import calibrate
 from helmeff_ray.serving.stage_checks import judge
-from helmeff_ray.serving.stage_summary import Limits
+from helmeff_ray.serving.stage_summary import SLO
 from helmeff_ray.store.manifest import StageRecord, TargetRecord, read_manifest
 from helmeff_ray.store.stages import as_load_rows
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from tests.load.test_stages import SMALL, at, load_rows
 from tests.serving.truth import Truth, stored
 from tests.support.batching_server import serve_word
 from tests.support.commands import ROOT, manifest
 from tests.support.provider import Provider
 
-SLO = Limits(first_token_s=1, token_s=0.1)
+SLO = SLO(first_token_s=1, token_s=0.1)
 ASKED = {"asked": "0", "asked_prompt_tokens": 2000, "asked_output_tokens": 20}
 
 
@@ -87,7 +87,7 @@ def test_an_overload_is_told_from_an_outage_and_from_a_lighter_stage(case):
     if spoilt:
         stage = StageRecord(arrivals="constant", rate=4, file="in memory", **ASKED)
         found = calibrate(TargetRecord(settings={}, stages={"s": stage}), lambda _: rows)
-        assert not found.holds and "left out of the calibration" in found.notes[0]
+        assert not found.is_valid and "left out of the calibration" in found.notes[0]
 
 
 def test_concurrency_and_a_summarys_lengths_are_held_against_what_was_asked():
@@ -112,7 +112,7 @@ def test_throughput_counts_the_time_in_which_every_request_was_turned_away():
 def test_a_reply_without_a_real_stream_cannot_pass_a_tpot_limit_unseen():
     for first_token_s in (np.nan, 0.9):
         record, rows = StageRecord(rate=4), steady(first_token_s=first_token_s, runtime_s=0.9)
-        shares = [judge(record, rows, Limits(1, limit)).figures["share_within_limits"] for limit in (0.01, 0.05)]
+        shares = [judge(record, rows, SLO(1, limit)).figures["share_within_limits"] for limit in (0.01, 0.05)]
         assert shares == [0, 1]
 
 
@@ -126,7 +126,7 @@ def test_interrupted_requests_are_offered_load_and_no_failures():
 
 @pytest.mark.parametrize("max_sequences", [8, 256])
 def test_a_stage_that_a_tool_cut_off_in_overload_does_not_look_as_if_it_kept_up(max_sequences):
-    server, lengths = Truth(max_sequences=max_sequences), Traffic(np.array([1500]), np.array([64]))
+    server, lengths = Truth(max_sequences=max_sequences), Workload(np.array([1500]), np.array([64]))
     whole = server.rows(lengths.at_rate(35, 12, np.random.default_rng(0)))
     arrival_s, first_token_s, runtime_s = (
         whole[name].to_numpy() for name in ("arrival_s", "first_token_s", "runtime_s")
@@ -161,7 +161,7 @@ def test_an_error_inside_a_stream_counts_as_its_http_status_would(error, status)
 @pytest.mark.parametrize(("users", "rate"), [(None, 8), (None, 30), (6, None), (24, None)])
 def test_throughput_does_not_depend_on_the_length_of_a_stage(users, rate):
     server, chance = Truth(max_sequences=8), np.random.default_rng(0)
-    lengths = Traffic(np.full(900, 500), np.tile([40, 88, 52, 76, 64], 180))
+    lengths = Workload(np.full(900, 500), np.tile([40, 88, 52, 76, 64], 180))
 
     def rows_of(seconds):
         traffic = lengths if users else lengths.at_rate(rate, seconds, chance)
@@ -172,7 +172,7 @@ def test_throughput_does_not_depend_on_the_length_of_a_stage(users, rate):
     truth = rate if rate == 8 else ((ends > 5) & (ends <= 35)).sum() / 30
     record = StageRecord(arrivals="users" if users else "poisson", concurrency=users, rate=rate)
     for rows in (rows_of(4), long):
-        figures = judge(record, rows, Limits()).figures
+        figures = judge(record, rows, SLO()).figures
         assert figures["requests_per_s"] == pytest.approx(truth, rel=0.05)
         assert figures["output_tokens_per_s"] == pytest.approx(64 * truth, rel=0.05)
 

@@ -7,7 +7,7 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray.store.manifest import StageRecord, TargetRecord
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from tests.helm.suites import answers, scored_run
 from tests.serving.truth import Truth, stored
 from tests.support.commands import helmeff
@@ -143,7 +143,7 @@ def variants(tmp_path_factory):
 
 def lengths(count=200):
     chance = np.random.default_rng(0)
-    return Traffic(chance.integers(200, 1400, count), chance.integers(10, 60, count))
+    return Workload(chance.integers(200, 1400, count), chance.integers(10, 60, count))
 
 
 def served(device, slowness, rates):

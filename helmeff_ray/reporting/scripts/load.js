@@ -17,11 +17,11 @@ function stageTraces(stages, column) {
     const style = styleNamed(target, position);
     // The target's colour, in another shape for each kind of arrivals.
     const shape = style + COLOURS.length * kinds.indexOf(arrivals);
-    const points = own.map((stage) => ({ ...stage, open: stage.doubts.length > 0 }));
+    const points = own.map((stage) => ({ ...stage, open: stage.problems.length > 0 }));
     return series({ name, style: shape }, {
       x: points.map(({ x }) => x), y: points.map(({ y }) => y), mode: "markers", marker: markers(shape, points),
       error_y: whiskers(points, "y", styleOf(style).color),
-      ...hover(points.map(({ stage, y, doubts }) => [name, stage, duration(y), ...doubts].join(", "))),
+      ...hover(points.map(({ stage, y, problems }) => [name, stage, duration(y), ...problems].join(", "))),
     });
   });
 }

@@ -46,7 +46,7 @@ function gapVariance(surface, { left, right, weight }, runtime) {
   const bend = surface.gap_error_s[left] ** 2 * midGap(weight);
   const rise = surface.first_token_s[right] - surface.first_token_s[left];
   const margin = stepMargin(runtime, rise, weight, surface.hidden_step_s[left] ?? 0);
-  return bend + (margin / data.doubt.deviations_in_bound) ** 2;
+  return bend + (margin / data.uncertainty.deviations_in_bound) ** 2;
 }
 
 function unseenVariance(surface, prompt, output, gap, terms) {
@@ -68,17 +68,17 @@ function excludes({ lengths, fewest, most }, prompt, output) {
   return output < interpolate(prompt, lengths, fewest) - rounding || output > interpolate(prompt, lengths, most) + rounding;
 }
 
-function prefillDoubt(knots, prompt, prefill) {
+function prefillUncertainty(knots, prompt, prefill) {
   const growth = knots.length > 1 ? prefill : (prefill * prompt) / last(knots);
-  const above = data.doubt.prefill * growth * doublings(prompt, last(knots));
-  const below = (prefill * Math.max(1 - prompt / knots[0], 0)) / data.doubt.deviations_in_bound;
+  const above = data.uncertainty.prefill * growth * doublings(prompt, last(knots));
+  const below = (prefill * Math.max(1 - prompt / knots[0], 0)) / data.uncertainty.deviations_in_bound;
   return above ** 2 + below ** 2;
 }
 
-function decodeDoubt({ lengths, most }, prompt, output, decode) {
+function decodeUncertainty({ lengths, most }, prompt, output, decode) {
   const longestContext = Math.max(...lengths.map((length, index) => length + most[index]));
-  const byContext = data.doubt.decode * decode * doublings(prompt + output, longestContext);
-  const byOutput = data.doubt.output * decode * doublings(output, Math.max(...most));
+  const byContext = data.uncertainty.decode * decode * doublings(prompt + output, longestContext);
+  const byOutput = data.uncertainty.output * decode * doublings(output, Math.max(...most));
   return byContext ** 2 + byOutput ** 2;
 }
 
@@ -99,9 +99,9 @@ function onSurface(surface, prompt, output) {
   if (extrapolated && !surface.separable) {
     throw new NoAnswer("its cells cannot tell prefill from decode, so it answers only for shapes in line with those measured");
   }
-  if (extrapolated) variance += prefillDoubt(knots, prompt, prefill) + decodeDoubt(outline, prompt, output, decode);
-  const bin = (length) => Math.round(Math.log(Math.max(length, 1)) / data.doubt.cell_width);
-  const cell = surface.headroom_s.find(([key]) => key === bin(prompt) * data.doubt.bins_per_length + bin(output));
+  if (extrapolated) variance += prefillUncertainty(knots, prompt, prefill) + decodeUncertainty(outline, prompt, output, decode);
+  const bin = (length) => Math.round(Math.log(Math.max(length, 1)) / data.uncertainty.cell_width);
+  const cell = surface.headroom_s.find(([key]) => key === bin(prompt) * data.uncertainty.bins_per_length + bin(output));
   const headroom = cell && !extrapolated ? cell[1] : Infinity;
   return { runtime, margin: surface.coverage_factor * Math.sqrt(variance), extrapolated, headroom };
 }
@@ -133,8 +133,8 @@ function offLine(sizes, size, runtimeAt) {
   return Math.abs(runtimeAt(size) - (1 - weight) * runtimeAt(before) - weight * runtimeAt(after));
 }
 
-function doubtBetween(sizes, left, right, { runtime, rise, weight }, runtimeAt) {
-  const guess = data.doubt.batch * Math.abs(rise) * midGap(weight);
+function uncertaintyBetween(sizes, left, right, { runtime, rise, weight }, runtimeAt) {
+  const guess = data.uncertainty.batch * Math.abs(rise) * midGap(weight);
   const twins = sizes.slice(0, -1).filter((size, index) => size === sizes[index - 1] + 1 && size % 2 === 1);
   const nearest = [...twins.filter((twin) => twin <= left).slice(-1), ...twins.filter((twin) => twin >= right).slice(0, 1)];
   if (!nearest.length) return guess;
@@ -159,12 +159,12 @@ function along(surfaces, sizeOf, position, prompt, output) {
     const [nearestSize, nearest] = position > right ? [right, larger.runtime] : [left, smaller.runtime];
     const proportional = (nearest * position) / nearestSize;
     const runtime = Math.max(onLine, Math.min(nearest, proportional));
-    const doubt = Math.max(Math.abs(proportional - runtime), Math.abs(nearest - runtime));
-    return { runtime, margin: Math.hypot(margin, doubt), extrapolated: true };
+    const uncertainty = Math.max(Math.abs(proportional - runtime), Math.abs(nearest - runtime));
+    return { runtime, margin: Math.hypot(margin, uncertainty), extrapolated: true };
   }
   const runtimeAt = (size) => orElse(() => answerAt(size).runtime, () => NaN);
-  const doubt = doubtBetween(sizes, left, right, { runtime: onLine, rise, weight }, runtimeAt);
-  return { runtime: onLine, margin: Math.hypot(margin, doubt), extrapolated: smaller.extrapolated || larger.extrapolated };
+  const uncertainty = uncertaintyBetween(sizes, left, right, { runtime: onLine, rise, weight }, runtimeAt);
+  return { runtime: onLine, margin: Math.hypot(margin, uncertainty), extrapolated: smaller.extrapolated || larger.extrapolated };
 }
 
 const sameAxes = (one, other) => one.batch_size === other.batch_size && one.completions === other.completions;
@@ -181,7 +181,7 @@ function onSurfaces({ surfaces, problem }, request) {
   }
   if (distinct(surfaces.map(sequencesOf)).length > 1) {
     const { runtime, margin } = along(surfaces, sequencesOf, sequencesOf(request), ...lengths);
-    return { runtime, margin: margin + data.doubt.completion * runtime, extrapolated: true };
+    return { runtime, margin: margin + data.uncertainty.completion * runtime, extrapolated: true };
   }
   const [{ batch_size, completions }] = surfaces;
   const only = `batch size ${batch_size} with ${completions} completion${completions > 1 ? "s" : ""}`;
