@@ -1,6 +1,6 @@
 # Per GPU: an on-demand list price in a US region at the date given, and the card's rated power.
 # A key here stands for that card alone: another form, another memory size or a MIG slice needs its own entry.
-# When a figure here changes, add the list that it replaces to helmeff_ray/analysis/prices/earlier.py.
+# When a figure here changes, add the list that it replaces to helmeff_ray/store/migration.py.
 
 # From AWS's and Azure's price lists and Lambda's page on 2026-11-09, as kept in
 # github.com/datareceipts/data-receipts, 109-gpu-pricing.
