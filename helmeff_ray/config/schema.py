@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from helmeff_ray.config.fields import Axis, Count, Positive, Section, Tokens, merged
 from helmeff_ray.config.load_test import LoadTest
-from helmeff_ray.config.prices import Price, TokenPrice, Training
+from helmeff_ray.config.prices import Price, PriceByToken, Training
 from helmeff_ray.config.score import Score
 from helmeff_ray.config.secrets import without_references
 from helmeff_ray.config.slurm import Slurm
@@ -172,7 +172,7 @@ class Model(EndpointKeys):
     serve: Annotated[Any, AfterValidator(_server)] = None
     # The Python of another environment, for serve=vllm or serve=sglang.
     python: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None = None
-    price: TokenPrice | None = None
+    price: PriceByToken | None = None
     training: Training | None = None
     helm_name: str | None = None
     # For backend=replay: a run folder, one of its targets, and relative noise to add.
