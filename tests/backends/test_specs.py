@@ -8,7 +8,9 @@ import sys
 
 import pytest
 
-from helmeff_ray.registry import shipped_specs
+from helmeff_ray.registry import shipped_specs, stored_spec
+from helmeff_ray.store.manifest import Manifest, TargetRecord
+from helmeff_ray.store.migration import migrated
 from tests.support.commands import ROOT, helmeff, timed
 from tests.support.engines import LLAMA, make_target
 from tests.support.provider import Provider
@@ -107,3 +109,9 @@ def test_a_batch_above_vllms_own_limit_is_skipped_beforehand():
     grid = {"prompt_tokens": 4, "output_tokens": 2, "batch_size": [2, 8]}
     target = make_target(grid, backend="vllm", architecture=LLAMA, engine={"max_num_seqs": 4})
     assert [cell.batch_size for cell in target.cells] == [2] and "max_num_seqs=4" in next(iter(target.skipped))
+
+
+def test_a_stored_class_path_that_is_gone_still_names_its_engine():
+    record = TargetRecord(settings={"backend": "helmeff_ray.backends.vllm.VllmBackend"})
+    manifest = migrated(Manifest(config={}, starts=[], targets={"m": record}))
+    assert stored_spec(manifest.targets["m"].settings["backend"]).name == "vllm"
