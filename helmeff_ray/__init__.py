@@ -9,56 +9,33 @@ if TYPE_CHECKING:
     from helmeff_ray.backends.protocol import Backend, DoesNotFit, Engine, Generation, Seat
     from helmeff_ray.sweep.cells import Cell
     from helmeff_ray.sweep.target import Target
-    from helmeff_ray.verbs.capacity import capacity
-    from helmeff_ray.verbs.compare import compare
-    from helmeff_ray.verbs.doctor import doctor
-    from helmeff_ray.verbs.estimate import estimate
-    from helmeff_ray.verbs.export import export
-    from helmeff_ray.verbs.fetch import fetch
-    from helmeff_ray.verbs.fit import fit
-    from helmeff_ray.verbs.hardware import hardware
-    from helmeff_ray.verbs.import_ import import_
-    from helmeff_ray.verbs.plan import plan
-    from helmeff_ray.verbs.predict import predict
-    from helmeff_ray.verbs.report import report
-    from helmeff_ray.verbs.run import run
-    from helmeff_ray.verbs.simulate import simulate
-    from helmeff_ray.verbs.stages import stages
-    from helmeff_ray.verbs.status import status
-    from helmeff_ray.verbs.submit import submit
-    from helmeff_ray.verbs.tradeoff import tradeoff
-    from helmeff_ray.verbs.utilization import utilization
+    from helmeff_ray.verbs.exported import (
+        capacity,
+        compare,
+        doctor,
+        estimate,
+        export,
+        fetch,
+        fit,
+        hardware,
+        import_,
+        plan,
+        predict,
+        report,
+        run,
+        simulate,
+        stages,
+        status,
+        submit,
+        tradeoff,
+        utilization,
+    )
 
 __all__ = [
-    "Backend",
-    "Cell",
-    "DoesNotFit",
-    "Engine",
-    "Generation",
-    "InputError",
-    "Seat",
-    "Stopped",
-    "Target",
-    "capacity",
-    "compare",
-    "doctor",
-    "estimate",
-    "export",
-    "fetch",
-    "fit",
-    "hardware",
-    "import_",
-    "plan",
-    "predict",
-    "report",
-    "run",
-    "simulate",
-    "stages",
-    "status",
-    "submit",
-    "tradeoff",
-    "utilization",
-]
+    "Backend", "Cell", "DoesNotFit", "Engine", "Generation", "InputError", "Seat", "Stopped", "Target", "capacity",
+    "compare", "doctor", "estimate", "export", "fetch", "fit", "hardware", "import_", "plan", "predict", "report",
+    "run", "simulate", "stages", "status", "submit", "tradeoff", "utilization",
+]  # fmt: skip
 
 # What a backend of the user's own is handed, gives back and raises, by its module.
 _BACKEND_TYPES = dict.fromkeys(("Backend", "DoesNotFit", "Engine", "Generation", "Seat"), "backends.protocol")
@@ -70,8 +47,8 @@ def __getattr__(name: str) -> Any:
     if name in _BACKEND_TYPES:
         return getattr(importlib.import_module(f"helmeff_ray.{_BACKEND_TYPES[name]}"), name)
     if name in __all__:
-        from helmeff_ray.verbs.tables import for_python, verb
+        from helmeff_ray.verbs.tables import for_python
 
-        function = verb(getattr(importlib.import_module(f"helmeff_ray.verbs.{name}"), name))
+        function = getattr(importlib.import_module(f"helmeff_ray.verbs.{name}"), name)
         return globals().setdefault(name, for_python(function))
     raise AttributeError(f"module 'helmeff_ray' has no attribute {name!r}")

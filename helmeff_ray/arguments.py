@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import shlex
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
@@ -49,15 +48,3 @@ def column_flag(name: str, heading: str = "") -> str:
         return "columns=" + json.dumps({name: heading}, ensure_ascii=False)
     prefix = f"{caller.columns_key}." if caller.columns_key else "--column "
     return f"{prefix}{name}={heading and shlex.quote(heading)}"
-
-
-_FLAG = re.compile(r"(?<![\w/=-])--[a-z]+(?:-[a-z]+)*(?![\w-])")
-_COLUMN = re.compile(r"""--column (\w+)=((?:'[^']*'|"'")+|[\w@%+=:,./-]*[\w@%/]|)""")
-
-
-def in_callers_words(message: str, flags: bool = False) -> str:
-    """For the messages that do not use `flag` and `column_flag` yet."""
-    if _CALLER.get().parameters is None:
-        return message
-    message = _COLUMN.sub(lambda found: column_flag(found[1], "".join(shlex.split(found[2]))), message)
-    return _FLAG.sub(lambda found: flag(found[0]), message) if flags else message

@@ -39,13 +39,16 @@ def test_only_the_options_of_a_message_change_with_its_reader():
     @verb
     def refuse(token_s=None, cuda_graphs=None, from_runs=None):
         names = [flag(name) for name in ("--token-s", "--no-cuda-graphs", "--from", "--device")]
-        raise InputError(" ".join([*names, column_flag("rate", "per s")]))
+        raise InputError(" ".join([*names, column_flag("rate", "per s"), "in the file --token-s"]))
 
     with pytest.raises(InputError) as refusal:
         for_python(refuse)()
-    assert str(refusal.value) == 'token_s cuda_graphs=False from_runs --device columns={"rate": "per s"}'
+    in_python = str(refusal.value)
+    assert in_python == 'token_s cuda_graphs=False from_runs --device columns={"rate": "per s"} in the file --token-s'
     with pytest.raises(InputError) as refusal:
         refuse()
-    assert str(refusal.value) == "--token-s --no-cuda-graphs --from --device --column rate='per s'"
+    assert (
+        str(refusal.value) == "--token-s --no-cuda-graphs --from --device --column rate='per s' in the file --token-s"
+    )
     with called_by(Caller(columns_key="load.columns")):
         assert column_flag("rate") == "load.columns.rate="

@@ -41,8 +41,8 @@ def _execute(verb: str, words: tuple[str, ...], **options: Any) -> int:
     if verb == "run":
         return _run(words, options["config_dir"], form)
     verb = "import_" if verb == "import" else verb
-    # Not the package's own attribute, whose errors name arguments in place of flags.
-    table = tables.verb(pkgutil.resolve_name(f"helmeff_ray.verbs.{verb}:{verb}"))(*words, **options).table
+    # The package's own attribute would name arguments in its messages, in place of flags.
+    table = pkgutil.resolve_name(f"helmeff_ray.verbs.{verb}:{verb}")(*words, **options).table
     if options.get("dry_run") and form == "table":
         print(table["script"][0].as_py(), end="")
     else:

@@ -9,6 +9,7 @@ from helmeff_ray.analysis.comparisons.findings import Finding, Verdict
 from helmeff_ray.analysis.comparisons.gate import compare_runs
 from helmeff_ray.analysis.comparisons.measured import is_fitted, targets_to_compare
 from helmeff_ray.analysis.comparisons.variants import variant_changes
+from helmeff_ray.analysis.models.cost_model import CostModel
 from helmeff_ray.analysis.models.model_file import model_of
 from helmeff_ray.errors import InputError, as_sentences, listing
 from helmeff_ray.reporting.targets import Row, ShownTarget
@@ -75,7 +76,10 @@ class Changes:
 
 
 def changes_against(
-    baselines: dict[str, Run], runs: dict[str, Run], shown: list[ShownTarget], is_same_model: Callable[[str, str], bool]
+    baselines: dict[str, Run],
+    runs: dict[str, Run],
+    shown: list[ShownTarget],
+    is_same_model: Callable[[CostModel, str], bool],
 ) -> Changes:
     """Compares each run that is not itself a baseline with the baselines. Both are by their names on the page."""
     old = [targets_to_compare(run) for run in baselines.values()]

@@ -76,7 +76,7 @@ def report(
         list(runs.values()),
         targets,
         question,
-        partial(verb(capacity), prices=prices, gpu_usd_per_hour=gpu_usd_per_hour),
+        partial(capacity, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour),
     )
     page = render(Content(runs, targets, MOST_TOKENS, changes, load, scores))
     try:

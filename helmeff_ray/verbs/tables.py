@@ -12,9 +12,8 @@ from typing import Any, ParamSpec
 
 import pyarrow as pa
 
-from helmeff_ray.arguments import Caller, called_by, in_callers_words
+from helmeff_ray.arguments import Caller, called_by
 from helmeff_ray.errors import InputError, as_sentences
-from helmeff_ray.errors import listing as listing
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +47,6 @@ def collected_warnings() -> Iterator[list[str]]:
 
 def verb(function: Callable[P, pa.Table]) -> Callable[P, Result]:
     """Makes a function return its table together with what it gave to `warn`."""
-    if hasattr(function, "__wrapped__"):
-        return function
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> Result:
@@ -66,11 +63,7 @@ def for_python(function: Callable[P, Result]) -> Callable[P, pa.Table]:
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> pa.Table:
         with called_by(caller):
-            try:
-                return function(*arguments, **keywords).table
-            except InputError as error:
-                error.args = (in_callers_words(str(error), flags=True),)
-                raise
+            return function(*arguments, **keywords).table
 
     return call
 
@@ -105,4 +98,4 @@ def table_of(rows: Iterable[dict[str, Any]], **metadata: str) -> pa.Table:
 
 def warn_once(notes: Iterable[tuple[str, str | None]]) -> None:
     """Warn of each distinct note once, after the names of the targets that it is about."""
-    warn(*as_sentences((name, note and in_callers_words(note)) for name, note in notes))
+    warn(*as_sentences(notes))
