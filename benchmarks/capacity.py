@@ -25,8 +25,8 @@ from helmeff_ray.serving.calibration.summaries import StageSummary
 from helmeff_ray.serving.capacity import PercentileSLO, capacity_of
 from helmeff_ray.serving.simulation import saturation_rate
 from helmeff_ray.serving.stage_summary import SLO
-from helmeff_ray.store.manifest import StageRecord, read_manifest
-from helmeff_ray.store.stages import read_stage
+from helmeff_ray.store.manifest import StageRecord
+from helmeff_ray.store.run import Run
 from helmeff_ray.sweep.traffic import Workload
 from tests.serving.truth import Truth, probed, seconds_of
 from tests.support.commands import ROOT
@@ -79,12 +79,12 @@ def h100_errors(triple):
     stages = {f"{shape} {index}": stage for shape in triple for index, stage in enumerate(shapes.pop(shape))}
     calibration = calibrate(record_of(stages), None)
     latencies, rates, covered = [], [], []
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for shape, (_alone, _flood, *at_rates) in shapes.items():
         # The last rate is that of the flood.
         for stage in at_rates[:-1]:
             latencies += StageSummary("", stage).errors(calibration.server).values()
-        lengths = Workload(*(chance.integers(mean // 2, 3 * mean // 2 + 1, 2000) for mean in shape))
+        lengths = Workload(*(rng.integers(mean // 2, 3 * mean // 2 + 1, 2000) for mean in shape))
         if measured := measured_rate(at_rates, TOKEN_LIMIT_S):
             found = capacity_of(calibration, lengths, PercentileSLO(SLO(token_s=TOKEN_LIMIT_S)), constant=True)
             rates.append(found.max_rate / measured - 1)
@@ -153,15 +153,17 @@ def vllm():
         lengths = np.random.default_rng(0).integers([20, 8], [300, 48], (200, 2))
         workload.write_text("prompt_tokens,output_tokens\n" + "".join(f"{one},{other}\n" for one, other in lengths))
         helmeff_ray.run("+sweep=serving", *entry, f"run_dir={folder}/probe")
-        found = calibration_of(folder / "probe", "m", read_manifest(folder / "probe").targets["m"])
-        print(f"vllm serve: the check is {found.check_error:.1%} off; {found.problem or 'it holds'}", flush=True)
+        found = calibration_of(Run.open(folder / "probe").targets["m"])
+        print(
+            f"vllm serve: the check is {found.check_error:.1%} off; {found.problem or 'the fit is valid'}", flush=True
+        )
         rate = saturation_rate(found.server, Workload(*lengths.T)) / 2
         stage = [f"load.workload={workload}", f"load.rate={rate:.2g}", "load.seconds=30"]
         tests = []
         for name in ("first", "second"):
             helmeff_ray.run("+sweep=load", *entry, *stage, f"run_dir={folder / name}")
-            (record,) = read_manifest(folder / name).targets["m"].stages.values()
-            tests.append(replayed(read_stage(folder / name, record)))
+            target = Run.open(folder / name).targets["m"]
+            tests.append(replayed(target.requests(*target.stages)))
     errors = [np.median(np.abs(list(test.errors(found.server).values()))) for test in tests]
     spread = np.median([abs(tests[0].figures[name] / tests[1].figures[name] - 1) for name in JUDGED])
     print(

@@ -13,8 +13,7 @@ import numpy as np
 from benchmarks.releases import checkout_of
 from helmeff_ray.serving.calibration.calibrate import calibrate
 from helmeff_ray.serving.replay import serve
-from helmeff_ray.store.manifest import read_manifest
-from helmeff_ray.store.stages import read_stage
+from helmeff_ray.store.run import Run
 from helmeff_ray.sweep.traffic import Workload
 from tests.support.commands import ROOT
 
@@ -35,11 +34,11 @@ def released_serve(checkout):
         sys.modules.update(ours)
 
 
-def stages(record):
+def stages(target):
     """The H200's measured stages, and longer ones of their lengths, as the arguments of `serve`."""
     measured = {}
-    for name, stage in record.stages.items():
-        rows = read_stage(H200, stage).sort_by("arrival_s")
+    for name in target.stages:
+        rows = target.requests(name).sort_by("arrival_s")
         measured[name] = Workload(*(rows[key].to_numpy() for key in ("prompt_tokens", "output_tokens", "arrival_s")))
     lengths, rng = measured["poisson-19"], np.random.default_rng(0)
     return {
@@ -59,12 +58,12 @@ def timed(function, server, calls):
 
 
 if __name__ == "__main__":
-    (record,) = read_manifest(H200).targets.values()
-    server = calibrate(record, lambda name: read_stage(H200, record.stages[name])).server
+    (target,) = Run.open(H200).targets.values()
+    server = calibrate(target.record, target.requests).server
     with checkout_of(RELEASE) as checkout:
         released, types = released_serve(checkout)
     as_released = types.Server(types.StepTime(*server.step), types.Delay(*server.delay), types.Bounds(*server.bounds))
-    for name, calls in stages(record).items():
+    for name, calls in stages(target).items():
         rounds = [(timed(released, as_released, calls), timed(serve, server, calls)) for _ in range(ROUNDS)]
         (before_s, before), (now_s, now) = (min(side, key=lambda one: one[0]) for side in zip(*rounds, strict=True))
         print(

@@ -1,4 +1,4 @@
-"""The highest rate that one replica takes inside an SLO."""
+"""The highest rate that one replica takes within an SLO."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ _MOST_LOAD = 0.97
 _PRECISION = 0.005
 # Below this share of saturation, requests hardly ever meet.
 _LEAST_LOAD = 1e-4
-# The first requests find the server empty.
+# This share of the requests is not judged, since the first ones find the server empty.
 _WARM_UP_SHARE = 0.05
 # A limit that held up the queue for this share of the time is the bottleneck.
 _BINDING_SHARE = 0.01
@@ -40,7 +40,7 @@ _CURVE_LOADS, _CURVE_REQUESTS = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.86, 0.92
 
 
 class PercentileSLO(NamedTuple):
-    """This percentile of each time must lie inside its limit."""
+    """An SLO that this percentile of TTFT and this percentile of TPOT must each meet."""
 
     limits: SLO
     percentile: float = 95
@@ -56,7 +56,7 @@ class PercentileSLO(NamedTuple):
         return SLO(at_percentile(latencies["first_token"]), at_percentile(latencies["token"]))
 
     def missed(self, requests: Requests) -> list[str]:
-        """The names of the limits."""
+        """The names of the limits that are violated."""
         pairs = zip(SLO._fields, self.times(requests), self.limits, strict=True)
         return [name for name, seconds, limit in pairs if limit and seconds and seconds > limit]
 
@@ -66,7 +66,7 @@ Goal = PercentileSLO  # TRANSITIONAL
 
 @dataclass(frozen=True)
 class Capacity:
-    """Of one replica. Rates are in requests a second, and 0 where no rate is inside the limits."""
+    """The capacity of one replica. Rates are in requests a second, and are 0 if no rate meets the SLO."""
 
     max_rate: float
     max_rate_low: float
@@ -75,7 +75,7 @@ class Capacity:
     # The name of a limit, "throughput" or "context"; and the part of the server that is used up there.
     limited_by: str
     bottleneck: str | None
-    # At the goal's percentile and `max_rate`; of an idle server, where that is 0.
+    # At the SLO's percentile and `max_rate`; of an idle server, where that is 0.
     times: SLO
     mean_runtime_s: float | None = None
     problem: str | None = None
@@ -83,11 +83,11 @@ class Capacity:
     extrapolations: list[str] = field(default_factory=list)
 
 
-def capacity_of(calibration: Calibration, lengths: Workload, goal: PercentileSLO, constant: bool = False) -> Capacity:
+def capacity_of(calibration: Calibration, lengths: Workload, slo: PercentileSLO, constant: bool = False) -> Capacity:
     """For Poisson arrivals, or `constant` ones."""
     server = server_of(calibration)
     refused = float(np.average(too_long(server, lengths), weights=lengths.counts))
-    if refused >= _MOST_TOO_LONG or refused > 1 - goal.percentile / 100:
+    if refused >= _MOST_TOO_LONG or refused > 1 - slo.percentile / 100:
         problem = (
             f"{100 * refused:.3g}% of the requests are larger than its {size_limit_of(server)}, so it would refuse "
             "them at any rate. More replicas do not help"
@@ -97,21 +97,21 @@ def capacity_of(calibration: Calibration, lengths: Workload, goal: PercentileSLO
     unit = lengths.at_rate(1, steady_requests(server, lengths), np.random.default_rng(0), constant)
     saturation = saturation_rate(server, lengths)
     high, rate, low = (
-        _highest_rate(one, unit, goal, saturation * server.step.base_s / one.step.base_s)
+        _highest_rate(one, unit, slo, saturation * server.step.base_s / one.step.base_s)
         for one in (fastest_and_slowest(calibration)[0], server, fastest_and_slowest(calibration)[1])
     )
     if not rate:
         idle = serve(server, unit, concurrency=1)
         requests = idle.as_seen(server.delay)
-        missed = goal.missed(requests) or [name for name in SLO._fields if getattr(goal.limits, name)]
-        problem = _why_never(server, requests, goal, missed[0])
+        missed = slo.missed(requests) or [name for name in SLO._fields if getattr(slo.limits, name)]
+        problem = _why_never(server, requests, slo, missed[0])
         extrapolations = beyond_reach(calibration, lengths, idle.usages)
-        return Capacity(0, 0, high, saturation, missed[0], None, goal.times(requests), None, problem, extrapolations)
+        return Capacity(0, 0, high, saturation, missed[0], None, slo.times(requests), None, problem, extrapolations)
 
     requests, usage = _at_rate(server, unit, rate)
     beyond, usage_beyond = _at_rate(server, unit, rate * (1 + 2 * _PRECISION))
     is_saturated = rate >= _MOST_LOAD * saturation * (1 - _PRECISION)
-    limited_by = "throughput" if is_saturated else (goal.missed(beyond) or [_tightest(goal, requests)])[0]
+    limited_by = "throughput" if is_saturated else (slo.missed(beyond) or [_tightest(slo, requests)])[0]
     return Capacity(
         rate,
         min(low, rate),
@@ -119,7 +119,7 @@ def capacity_of(calibration: Calibration, lengths: Workload, goal: PercentileSLO
         saturation,
         limited_by,
         _bottleneck(usage_beyond, limited_by),
-        goal.times(requests),
+        slo.times(requests),
         float(np.nanmean(requests.runtime_s)),
         extrapolations=beyond_reach(calibration, lengths, [usage]),
     )
@@ -131,9 +131,9 @@ def _at_rate(server: Server, unit: Workload, rate: float) -> tuple[Requests, Usa
     return taken(served.as_seen(server.delay), slice(round(_WARM_UP_SHARE * len(unit)), None)), served.usages[0]
 
 
-def _highest_rate(server: Server, unit: Workload, goal: PercentileSLO, saturation: float) -> float:
+def _highest_rate(server: Server, unit: Workload, slo: PercentileSLO, saturation: float) -> float:
     def meets(rate: float) -> bool:
-        return not goal.missed(_at_rate(server, unit, rate)[0])
+        return not slo.missed(_at_rate(server, unit, rate)[0])
 
     low, high = _LEAST_LOAD * saturation, _MOST_LOAD * saturation
     if not saturation or not meets(low):
@@ -146,8 +146,8 @@ def _highest_rate(server: Server, unit: Workload, goal: PercentileSLO, saturatio
     return low
 
 
-def _tightest(goal: PercentileSLO, requests: Requests) -> str:
-    pairs = zip(SLO._fields, goal.times(requests), goal.limits, strict=True)
+def _tightest(slo: PercentileSLO, requests: Requests) -> str:
+    pairs = zip(SLO._fields, slo.times(requests), slo.limits, strict=True)
     return max(((seconds or 0) / limit, name) for name, seconds, limit in pairs if limit)[1]
 
 
@@ -158,14 +158,14 @@ def _bottleneck(usage: Usage, limited_by: str) -> str:
     return "prefill" if limited_by == "first_token_s" or usage.prefill_s > usage.decoding_s else "decoding"
 
 
-def _why_never(server: Server, idle: Requests, goal: PercentileSLO, limit: str) -> str:
-    seconds = getattr(goal.times(idle), limit)
+def _why_never(server: Server, idle: Requests, slo: PercentileSLO, limit: str) -> str:
+    seconds = getattr(slo.times(idle), limit)
     if math.isinf(seconds):
         return f"{1 - idle.ok.mean():.1%} of the requests are larger than its {size_limit_of(server)}"
-    what = "first tokens" if limit == "first_token_s" else "times per token"
+    what = "TTFT" if limit == "first_token_s" else "TPOT"
     return (
-        f"even an idle server misses the limit of {units.duration(getattr(goal.limits, limit))}: "
-        f"percentile {goal.percentile:g} of its {what} is {units.duration(seconds)}. More replicas do not help"
+        f"even an idle server misses the limit of {units.duration(getattr(slo.limits, limit))}: "
+        f"its p{slo.percentile:g} {what} is {units.duration(seconds)}. More replicas do not help"
     )
 
 
@@ -174,7 +174,7 @@ def latency_curve(
 ) -> list[dict[str, Any]]:
     """Simulated stages with their `rate`, from a light load to saturation. Empty if no request fits the server.
 
-    `as_capacity` takes longer, to play the requests of `capacity_of`, so that the two cross a limit at one rate.
+    `as_capacity` takes longer, to replay the requests of `capacity_of`, so that the two cross a limit at one rate.
     """
     server = server_of(calibration)
     saturation = saturation_rate(server, lengths)

@@ -1,34 +1,37 @@
-"""What a probe found out, as a row."""
+"""A calibration as the user sees it: the row that a probe prints, and the notes beside simulated figures."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from helmeff_ray.serving.calibration.cache import calibration_of
 from helmeff_ray.serving.calibration.calibrate import Calibration
 from helmeff_ray.serving.server import Bounds, Delay, StepTime
-from helmeff_ray.store.manifest import TargetRecord
+from helmeff_ray.serving.simulation import server_of, size_limit_of, too_long
+from helmeff_ray.store.run import Run, RunTarget
+from helmeff_ray.sweep.traffic import Workload
 
+_COLUMNS = {"async_scheduling": "lookahead"}
 _LIMIT_NAMES = {"max_sequences": "sequences", "kv_cache_tokens": "tokens of KV cache"}
 
 
-def probe_row(run_dir: Path, name: str, record: TargetRecord) -> tuple[dict[str, Any], list[str]]:
-    """The row that `+sweep=serving` prints, and warnings. Where the model does not hold, it has no constants."""
-    calibration = calibration_of(run_dir, name, record)
+def probe_row(target: RunTarget, *old: Any) -> tuple[dict[str, Any], list[str]]:
+    """The row that `+sweep=serving` prints, and warnings. If the fit is not valid, the row has no constants."""
+    target = Run.open(target).targets[old[0]] if old else target  # type: ignore[arg-type]  # TRANSITIONAL
+    calibration = calibration_of(target)
     server = calibration.server if calibration.is_valid else None
     # A probe that has not passed its check has no verdict yet.
     is_unchecked = calibration.is_valid and calibration.check_error is None
-    row: dict[str, Any] = {"target": name, "holds": None if is_unchecked else calibration.is_valid}
+    row: dict[str, Any] = {"target": target.name, "holds": None if is_unchecked else calibration.is_valid}
     row |= {"check_error": calibration.check_error, "fit_error": calibration.fit_error}
     for limit in Bounds._fields:
         value = getattr(server.bounds, limit) if server else math.inf
         row[limit] = int(value) if math.isfinite(value) else None
         row[f"{limit}_source"] = calibration.sources[limit] if server else None
-    row |= {key: getattr(server.step, key) if server else None for key in StepTime._fields}
+    row |= {_COLUMNS.get(key, key): getattr(server.step, key) if server else None for key in StepTime._fields}
     row |= {f"delay_{key}": getattr(server.delay, key) if server else None for key in Delay._fields}
     row["problem"] = calibration.problem
     warnings = [*calibration.notes, *assumed_limits(calibration), *_unknown_limits(calibration)]
-    warnings += ["the probe has no usable check yet; the same command plays it"] * is_unchecked
+    warnings += ["the probe has no usable check yet; run the same command again to measure it"] * is_unchecked
     return row, warnings + [f"nothing can be simulated: {calibration.problem}"] * (not calibration.is_valid)
 
 
@@ -45,4 +48,19 @@ def _unknown_limits(calibration: Calibration) -> list[str]:
 def assumed_limits(calibration: Calibration) -> list[str]:
     if not calibration.is_valid or calibration.server is None or calibration.sources["step_tokens"] != "assumed":
         return []
-    return [f"its stages do not show its most tokens a step, so {calibration.server.bounds.step_tokens:,} is assumed"]
+    tokens = calibration.server.bounds.step_tokens
+    return [
+        f"max_num_batched_tokens could not be inferred, so {tokens:,.0f} is assumed. Give it as load.step_tokens, or "
+        "to `import`"
+    ]
+
+
+def simulation_notes(target: RunTarget, workload: Workload) -> list[str | None]:
+    """What a reader of the target's simulated figures must know."""
+    calibration = calibration_of(target)
+    notes = [target.record.caveat, *calibration.notes, *assumed_limits(calibration)]
+    server = server_of(calibration)
+    if (refused := too_long(server, workload)).any():
+        count = refused.sum() if workload.counts is None else workload.counts[refused].sum()
+        notes.append(f"its {size_limit_of(server)} cannot hold {count:,} of the requests, which count as failed")
+    return notes

@@ -22,7 +22,7 @@ _WINDOW_S, LEAST_TRACE_S = 60.0, 10.0
 _MOST_REPLAYED, _MOST_OF_A_STRETCH = 100_000, 20_000
 # Prompts that arrive within this time queue behind each other.
 _BURST_S = 2.0
-# Some requests miss the SLO even on an idle server. They use up a stretch's allowance of misses, down to this share.
+# Some requests miss the SLO even on an idle server. They use up a stretch's error budget, down to this share.
 _LEAST_ALLOWANCE = 0.2
 # No number of replicas is given where they are this many, and twice the allowance, in the hardest stretch.
 _MANY_TOO_SLOW = 20
@@ -82,15 +82,15 @@ class Peak:
         if each_s.any():
             self._rate_in_mix = min(self.rate, float(self._work_s[self._hardest] / each_s.mean()) / self.seconds)
 
-    def replicas(self, server: Server, goal: PercentileSLO, max_rate: float, least: int = 1) -> int | None:
+    def replicas(self, server: Server, slo: PercentileSLO, max_rate: float, least: int = 1) -> int | None:
         """None if the SLO is missed on any number. `max_rate` is one replica's, for the mix of the whole trace."""
         # The hardest stretch alone is quick to replay, and usually decides.
-        hardest = self._replay(server, goal, np.array([self._hardest]))
+        hardest = self._replay(server, slo, np.array([self._hardest]))
         if hardest.is_hopeless():
             return None
         least = max(least, math.ceil(round(self._rate_in_mix / max_rate, 6)))
         replicas = hardest.fewest_replicas(least)
-        return replicas and self._replay(server, goal, self._to_replay).fewest_replicas(replicas)
+        return replicas and self._replay(server, slo, self._to_replay).fewest_replicas(replicas)
 
     @cached_property
     def _to_replay(self) -> Indices:
@@ -117,7 +117,7 @@ class Peak:
             ends = np.minimum(ends, starts + _MOST_OF_A_STRETCH)
         return np.maximum(lead_ins, starts - _MOST_OF_A_STRETCH), starts, np.minimum(ends, starts + _MOST_REPLAYED)
 
-    def _replay(self, server: Server, goal: PercentileSLO, stretches: Indices) -> "_Replay":
+    def _replay(self, server: Server, slo: PercentileSLO, stretches: Indices) -> "_Replay":
         lead_ins, starts, ends = self._spans(stretches)
         edges = np.bincount(lead_ins, minlength=len(self._trace) + 1) - np.bincount(
             ends, minlength=len(self._trace) + 1
@@ -125,11 +125,11 @@ class Peak:
         kept = np.flatnonzero(np.cumsum(edges))
         starts, ends = np.searchsorted(kept, starts), np.searchsorted(kept, ends)
         is_whole = len(kept) == len(self._trace)
-        return _Replay(server, goal, self._trace.taken(kept), starts, ends, self._count, is_whole)
+        return _Replay(server, slo, self._trace.taken(kept), starts, ends, self._count, is_whole)
 
 
-class _Misses(NamedTuple):
-    """Of one limit. A request of one token is not judged on TPOT."""
+class _Violations(NamedTuple):
+    """The requests that violate one limit. A request of one token is not judged on TPOT."""
 
     missed: NDArray[np.bool_]
     judged: NDArray[np.bool_]
@@ -138,12 +138,12 @@ class _Misses(NamedTuple):
 @dataclass
 class _Replay:
     server: Server
-    goal: PercentileSLO
+    slo: PercentileSLO
     traffic: Workload
     # Of the stretches that are judged.
     starts: Indices
     ends: Indices
-    # Those of the hardest stretch. A quieter one is allowed as many misses, or else one collision would decide.
+    # Those of the hardest stretch. A quieter one is allowed as many violations, or else one collision would decide.
     peak_requests: int
     # Whether this is the whole trace, which must then be inside the SLO too, as `simulate` would show it.
     is_whole: bool
@@ -167,25 +167,27 @@ class _Replay:
 
     @property
     def _allowance(self) -> float:
-        return 1 - self.goal.percentile / 100 + 1e-12
+        return 1 - self.slo.percentile / 100 + 1e-12
 
     @cached_property
-    def _alone(self) -> list[_Misses]:
-        return self._misses(serve(self.server, self.traffic, concurrency=1))
+    def _alone(self) -> list[_Violations]:
+        return self._violations(serve(self.server, self.traffic, concurrency=1))
 
     def _meets(self, replicas: int) -> bool:
-        return self._is_inside(self._misses(serve(self.server, self.traffic, replicas=replicas)))
+        return self._is_inside(self._violations(serve(self.server, self.traffic, replicas=replicas)))
 
-    def _misses(self, served: Served) -> list[_Misses]:
+    def _violations(self, served: Served) -> list[_Violations]:
         requests = served.as_seen(self.server.delay)
-        pairs = zip((requests.first_token_s, requests.token_s), self.goal.limits, strict=True)
+        pairs = zip((requests.first_token_s, requests.token_s), self.slo.limits, strict=True)
         return [
-            _Misses(~requests.ok | (times > limit), ~requests.ok | ~np.isnan(times)) for times, limit in pairs if limit
+            _Violations(~requests.ok | (times > limit), ~requests.ok | ~np.isnan(times))
+            for times, limit in pairs
+            if limit
         ]
 
-    def _is_inside(self, misses: list[_Misses]) -> bool:
+    def _is_inside(self, violations: list[_Violations]) -> bool:
         peak_requests = min(self.peak_requests, int((self.ends - self.starts).max()))
-        for (missed, judged), (too_slow, _) in zip(misses, self._alone, strict=True):
+        for (missed, judged), (too_slow, _) in zip(violations, self._alone, strict=True):
             allowance = max(self._allowance - too_slow.mean(), _LEAST_ALLOWANCE * self._allowance)
             allowed = allowance * np.maximum(_sums(judged, self.starts, self.ends), peak_requests * judged.mean())
             if (_sums(missed & ~too_slow, self.starts, self.ends) > allowed).any():

@@ -1,4 +1,4 @@
-"""Workload on a simulated server, as its clients would see it."""
+"""Replay a workload on a simulated server, and give the latencies that its clients would see."""
 
 import math
 from dataclasses import dataclass

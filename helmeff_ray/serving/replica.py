@@ -35,7 +35,8 @@ class Replica:
         self.next_event_s = math.inf
         # A tuple's fields are slow to read in the inner loop.
         self._step = step = server.step
-        self._base_s, self._context_token_s, self._lookahead = step.base_s, step.context_token_s, step.lookahead
+        self._base_s, self._context_token_s = step.base_s, step.context_token_s
+        self._async_scheduling = step.async_scheduling
         # Requests that have arrived since the scheduler last looked.
         self._arrived: deque[Request] = deque()
         self._last_step_s = 0.0
@@ -70,7 +71,7 @@ class Replica:
                     self.next_event_s = math.inf
                     return ()
             # With async scheduling, a step is chosen while the one before it runs.
-            while arrived and arrived[0].arrival_s <= now - self._lookahead * self._last_step_s:
+            while arrived and arrived[0].arrival_s <= now - self._async_scheduling * self._last_step_s:
                 waiting.append(arrived.popleft())
             if cache.used + len(running) > cache.capacity:
                 usage.preemptions += scheduler.preempt()
@@ -111,7 +112,7 @@ class Replica:
     def _end_stretch_for(self, request: Request) -> None:
         """After the first step at whose end the scheduler has seen the request. Solves the stretch's quadratic."""
         first_s, growth_s, steps = self._first_s, self._growth_s, 1
-        if (wait_s := request.arrival_s + self._lookahead * first_s - self._began_s) > 0:
+        if (wait_s := request.arrival_s + self._async_scheduling * first_s - self._began_s) > 0:
             linear = first_s - growth_s / 2
             steps = math.ceil(2 * wait_s / (linear + math.sqrt(linear * linear + 2 * growth_s * wait_s)))
         if steps < self._decode_steps:

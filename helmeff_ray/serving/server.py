@@ -7,7 +7,7 @@ from typing import NamedTuple
 # The most tokens of a step that vLLM and SGLang replay as a CUDA graph by default. Larger steps cost the host more.
 GRAPH_TOKENS = 512
 # About where a batch's matrix products stop hiding behind the reading of the weights: a card's FLOPS over its bytes/s.
-CROWD = 128
+COMPUTE_BOUND_BATCH = 128
 
 
 class StepTime(NamedTuple):
@@ -15,22 +15,22 @@ class StepTime(NamedTuple):
     sequence_s: float = 0.0
     context_token_s: float = 0.0
     prompt_token_s: float = 0.0
-    # Of each prompt token with each that comes before it.
+    # The cost of attention between a prompt token and one token before it.
     attention_pair_s: float = 0.0
-    # So many tokens ride on the reading of the weights, at no cost in compute.
+    # This many tokens in a step cost no compute, since reading the weights takes longer.
     free_tokens: float = 0.0
-    # What a decoding sequence beyond CROWD adds, as a share of a prompt token.
+    # What a decoding sequence beyond COMPUTE_BOUND_BATCH adds, as a share of a prompt token.
     crowding: float = 0.0
     # The host's time for a step that holds a prompt, up to GRAPH_TOKENS and above. The device works meanwhile.
     small_floor_s: float = 0.0
     large_floor_s: float = 0.0
-    # 1 where a step is chosen while the one before it runs, so that an arrival waits a step more; else 0.
-    lookahead: float = 0.0
+    # The share of a step that an arrival waits in addition, since a step is scheduled while the one before it runs.
+    async_scheduling: float = 0.0
 
     def seconds(self, sequences: float, context: float, prefill: float = 0, pairs: float = 0) -> float:
         seconds = self.base_s + self.sequence_s * sequences + self.context_token_s * context
-        if sequences > CROWD:
-            seconds += self.crowding * self.prompt_token_s * (sequences - CROWD)
+        if sequences > COMPUTE_BOUND_BATCH:
+            seconds += self.crowding * self.prompt_token_s * (sequences - COMPUTE_BOUND_BATCH)
         return self.with_prompts(seconds, sequences, prefill, pairs) if prefill else seconds
 
     def with_prompts(self, decode_s: float, sequences: float, prefill: float, pairs: float) -> float:
@@ -43,16 +43,18 @@ class StepTime(NamedTuple):
 
 
 class Delay(NamedTuple):
-    """What holds up a request, and not the server: the network, tokenizing, and handing out the streams."""
+    """Latency outside the engine's steps: the network, tokenizing and streaming. It does not occupy the engine."""
 
     request_s: float = 0.0
     prompt_token_s: float = 0.0
     sequence_s: float = 0.0
-    # The scale of an exponential scatter round that.
+    # The scale of the exponential jitter that is added to these.
     scatter_s: float = 0.0
 
 
 class Bounds(NamedTuple):
+    """max_num_batched_tokens, max_num_seqs and the KV cache, under the names of their config keys."""
+
     step_tokens: float = math.inf
     max_sequences: float = math.inf
     kv_cache_tokens: float = math.inf

@@ -39,7 +39,7 @@ def simulate_stage(calibration: Calibration, stage: Stage, limits: SLO, replicas
     is_open_loop = concurrency is None
     saturation = replicas * saturation_rate(server, traffic) if rate else 0
 
-    def played(one: Server) -> tuple[Served, Requests, dict[str, Any]]:
+    def simulated(one: Server) -> tuple[Served, Requests, dict[str, Any]]:
         served = serve(one, traffic, concurrency, replicas, stage.seconds)
         requests = served.as_seen(one.delay)
         if not is_open_loop:
@@ -55,8 +55,8 @@ def simulate_stage(calibration: Calibration, stage: Stage, limits: SLO, replicas
             row |= {name: row[name] * share for name in _THROUGHPUTS} | {"overloaded": True}
         return served, requests, row
 
-    served, requests, row = played(server)
-    faster, slower = (played(one)[2] for one in fastest_and_slowest(calibration))
+    served, requests, row = simulated(server)
+    faster, slower = (simulated(one)[2] for one in fastest_and_slowest(calibration))
     for name in (f"{wait}_p{percent}" for wait in ("first_token", "token", "runtime") for percent in PERCENTILES):
         for column, outermost in ((f"{name}_low_s", min), (f"{name}_high_s", max)):
             bounds = [one[column] for one in (row, faster, slower)]
@@ -95,7 +95,7 @@ def server_of(calibration: Calibration) -> Server:
 def fastest_and_slowest(calibration: Calibration) -> tuple[Server, Server]:
     """The fastest and the slowest that the server may be."""
     server = server_of(calibration)
-    return server.slowed(1 / (1 + calibration.doubt)), server.slowed(1 + calibration.doubt)
+    return server.slowed(1 / (1 + calibration.uncertainty)), server.slowed(1 + calibration.uncertainty)
 
 
 def taken(requests: Requests, chosen: np.ndarray | slice) -> Requests:

@@ -15,7 +15,7 @@ from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.sweep.measurement import Status
 
 PERCENTILES = (50, 95, 99)
-# Neighbouring requests share a queue, so the doubt is taken from this many stretches of the stage.
+# Neighbouring requests share a queue, so the uncertainty is estimated from this many stretches of the stage.
 _BLOCKS = 10
 # How a server sheds load. More than this share of such failures is overload, however quick the other answers are,
 # but a single one is not.
@@ -232,10 +232,10 @@ def _percentile_columns(name: str, times: Floats) -> Iterator[tuple[str, float |
     for percent in PERCENTILES:
         share = percent / 100
         value = _quantile(ordered, share)
-        doubt = math.inf if value is None else _doubt_of_share(times <= value, share)
+        margin = math.inf if value is None else _margin_of_share(times <= value, share)
         yield f"{name}_p{percent}_s", value
-        yield f"{name}_p{percent}_low_s", _quantile(ordered, max(share - doubt, 0)) if value is not None else None
-        yield f"{name}_p{percent}_high_s", _quantile(ordered, share + doubt)
+        yield f"{name}_p{percent}_low_s", _quantile(ordered, max(share - margin, 0)) if value is not None else None
+        yield f"{name}_p{percent}_high_s", _quantile(ordered, share + margin)
 
 
 def _quantile(ordered: Floats, share: float) -> float | None:
@@ -247,7 +247,7 @@ def _quantile(ordered: Floats, share: float) -> float | None:
     return float(below + (above - below) * (position % 1)) if math.isfinite(above) else None
 
 
-def _doubt_of_share(below: NDArray[np.bool_], share: float) -> float:
+def _margin_of_share(below: NDArray[np.bool_], share: float) -> float:
     """The 95% margin of the share of requests that lie below a percentile."""
     independent = special.ndtri(0.975) * math.sqrt(share * (1 - share) / len(below))
     if len(below) < 2 * _BLOCKS:
@@ -263,7 +263,7 @@ def _queue_grows(requests: Requests) -> bool:
         return False
     count, waits = len(arrival_s), requests.wait_s[ok]
     first, second, _, last = (np.median(quarter) for quarter in np.array_split(waits, 4))
-    # At the very edge of capacity, a queue wanders by about the root of the number of requests.
+    # At the very edge of capacity, a queue varies by about the root of the number of requests.
     if last > second and (last - first) * count / seconds > math.sqrt(count):
         return True
     # Where a tool ended the stage, the queue is those of its interrupted requests that had waited in vain.

@@ -5,18 +5,24 @@ from typing import Any
 
 import pyarrow as pa
 
+from helmeff_ray.analysis.models.model_file import described
 from helmeff_ray.arguments import flag
 from helmeff_ray.config.prices import Price
 from helmeff_ray.errors import InputError
 from helmeff_ray.serving import costs
+from helmeff_ray.serving.calibration.cache import calibration_of
+from helmeff_ray.serving.calibration.calibrate import Calibration
 from helmeff_ray.serving.capacity import Capacity, PercentileSLO, capacity_of
+from helmeff_ray.serving.outcome import simulation_notes
 from helmeff_ray.serving.peak import LEAST_TRACE_S, Peak, duration_of
 from helmeff_ray.serving.simulation import fastest_and_slowest, server_of, too_long
+from helmeff_ray.store.run import RunTarget
 from helmeff_ray.sweep.traffic import Workload
 from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.check_command import check_command
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
 from helmeff_ray.verbs.question import WorkloadLike
+from helmeff_ray.verbs.simulate import caveat_of, named, require_a_simulator, run_targets
 from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 _OF_A_REPLICA = ("max_rate", "max_rate_low", "max_rate_high", "saturation_rate", "limited_by", "bottleneck")
@@ -37,23 +43,23 @@ def capacity(
     prices: PathLike | None = None,
     gpu_usd_per_hour: float | None = None,
 ) -> pa.Table:
-    """Each target's highest simulated rate inside the limits, and its price, cheapest first.
+    """Each target's highest simulated rate within the SLO, and its price, cheapest first.
 
     With `rate`, or a workload that has arrival times, also the replicas and GPUs for each rate or for its peak.
     """
-    goal = _goal(first_token_s, token_s, percentile)
+    slo = _slo(first_token_s, token_s, percentile)
     asked_rates = servers.listed(rate)
     for one_rate in asked_rates:
         servers.check_number("--rate", one_rate or 0, 1e-6, 1e9)
     constant = servers.is_constant(arrivals)
-    everyone = servers.stored_targets(run_dir, more_runs)
-    targets = servers.named(everyone, target)
+    everyone = run_targets(run_dir, more_runs)
+    targets = named(everyone, target)
     traffic = servers.traffic_from(workload, columns, needs_times=False if asked_rates else None)
-    price_lists = {one.run_dir: pricing(one.run_dir, prices, gpu_usd_per_hour) for one in everyone}
-    servers.require_a_simulator(targets, traffic)
+    price_lists = {run: pricing(run, prices, gpu_usd_per_hour) for run in dict.fromkeys(one.run for one in everyone)}
+    require_a_simulator(targets, traffic)
 
-    def price_of(one: servers.StoredTarget) -> Price:
-        return price_lists[one.run_dir](one.model)
+    def price_of(one: RunTarget) -> Price:
+        return price_lists[one.run](described(one))
 
     apis = [(one.name, price_of(one)) for one in everyone]
     duration_s = duration_of(traffic)
@@ -61,19 +67,23 @@ def capacity(
         warn_once([("workload", f"its times span under {LEAST_TRACE_S:g} s, too little for a peak; give --rate")])
     mean_rates: list[float | None] = list(dict.fromkeys(map(float, asked_rates)))
     mean_rates = mean_rates or [duration_s and len(traffic) / duration_s]
-    demands = [_Demand(goal, traffic, mean_rate, duration_s, apis) for mean_rate in mean_rates]
+    demands = [_Demand(slo, traffic, mean_rate, duration_s, apis) for mean_rate in mean_rates]
 
     rows, notes = [], list[tuple[str, str | None]]()
     for one in targets:
-        found = capacity_of(one.calibration, traffic, goal, constant) if one.calibration.is_valid else None
+        found = capacity_of(calibration_of(one), traffic, slo, constant) if calibration_of(one).is_valid else None
         if found is None and not price_of(one).is_by_token:
-            notes.append((one.name, f"not simulated: {one.calibration.problem}"))
-            if not one.record.stages:
+            notes.append((one.name, f"not simulated: {calibration_of(one).problem}"))
+            if not one.stages:
                 continue
-        command = check_command(one, found, goal.limits, workload, columns or {}, constant) if found else None
+        old = getattr(servers, "StoredTarget", None)  # TRANSITIONAL
+        stored = old(one.run.folder, one.run.manifest, described(one)) if old else one  # TRANSITIONAL
+        command = check_command(stored, found, slo.limits, workload, columns or {}, constant) if found else None
         rows += [demand.row(one, found, price_of(one), command) for demand in demands]
-        notes += [(one.name, note) for note in [*one.notes_on(traffic), *found.extrapolations]] if found else []
-    runs = [(own, [one.model for one in everyone if one.run_dir == folder]) for folder, own in price_lists.items()]
+        notes += (
+            [(one.name, note) for note in [*simulation_notes(one, traffic), *found.extrapolations]] if found else []
+        )
+    runs = [(own, [described(one) for one in everyone if one.run is run]) for run, own in price_lists.items()]
     warn_of_unused_prices(*runs, target_names=[row["target"] for row in rows])
     warn_once(notes)
 
@@ -85,7 +95,7 @@ def capacity(
     return table_of(rows, arrivals=arrivals)
 
 
-def _goal(first_token_s: float | None, token_s: float | None, percentile: float) -> PercentileSLO:
+def _slo(first_token_s: float | None, token_s: float | None, percentile: float) -> PercentileSLO:
     limits = servers.limits_from(first_token_s, token_s)
     if not any(limits):
         raise InputError(f"Give a limit in seconds: {flag('--first-token-s')}, {flag('--token-s')} or both.")
@@ -96,7 +106,7 @@ def _goal(first_token_s: float | None, token_s: float | None, percentile: float)
 
 @dataclass(frozen=True)
 class _Demand:
-    goal: PercentileSLO
+    slo: PercentileSLO
     traffic: Workload
     # As given, or that of the whole trace.
     mean_rate: float | None
@@ -105,24 +115,23 @@ class _Demand:
     # Every target's price, of which those by the token are the alternatives to a replica.
     apis: list[tuple[str, Price]]
 
-    def row(
-        self, target: servers.StoredTarget, found: Capacity | None, price: Price, command: str | None
-    ) -> dict[str, Any]:
+    def row(self, target: RunTarget, found: Capacity | None, price: Price, command: str | None) -> dict[str, Any]:
         """`found` is None for a target that cannot be simulated, whose latency is not known."""
-        peak = Peak(server_of(target.calibration), self.traffic, self.duration_s) if found and self.duration_s else None
+        calibration = calibration_of(target)
+        peak = Peak(server_of(calibration), self.traffic, self.duration_s) if found and self.duration_s else None
         rate = peak.rate if peak else self.mean_rate
         peak_to_mean = max(rate / self.mean_rate, 1) if rate and self.mean_rate else 1
-        replicas, fewest, most = self._replicas(target, found, peak)
-        problem = found.problem if found else target.calibration.problem
+        replicas, fewest, most = self._replicas(calibration, found, peak)
+        problem = found.problem if found else calibration.problem
         if found and found.max_rate and peak and replicas is None:
             problem = "a stretch of the trace misses the SLO even on idle servers. More replicas do not help"
         times = found.times if found else (None, None)
-        served = ~too_long(server_of(target.calibration), self.traffic) if found and found.max_rate else True
+        served = ~too_long(server_of(calibration), self.traffic) if found and found.max_rate else True
         cost = costs.CostColumns(price, found, self.traffic, served)
-        gpus = target.model.gpus or None
+        gpus = described(target).gpus or None
         return {
             "target": target.name,
-            "device": target.model.device,
+            "device": described(target).device,
             **{name: getattr(found, name, None) for name in _OF_A_REPLICA},
             **cost.unit(),
             "rate": rate,
@@ -134,36 +143,36 @@ class _Demand:
             **cost.fleet(self.mean_rate, replicas),
             "gpus_per_replica": gpus,
             **cost.break_even(self.apis, peak_to_mean),
-            "percentile": float(self.goal.percentile),
+            "percentile": float(self.slo.percentile),
             **{
                 name: seconds if seconds and math.isfinite(seconds) else None
                 for name, seconds in zip(("first_token_s", "token_s"), times, strict=True)
             },
             "simulated": found is not None,
             "extrapolated": bool(found and found.extrapolations),
-            "check_error": target.calibration.check_error,
+            "check_error": calibration.check_error,
             "problem": problem,
             "price_date": price.date,
             "price_source": price.source,
-            "run": str(target.run_dir),
+            "run": str(target.run.folder),
             "check_command": command,
             "mean_rate": self.mean_rate,
             "peak_start_s": peak and peak.start_s,
             "peak_seconds": peak and float(peak.seconds),
-            "caveat": found and servers.caveat_of(self.traffic),
+            "caveat": found and caveat_of(self.traffic),
         }
 
-    def _replicas(self, target: servers.StoredTarget, found: Capacity | None, peak: Peak | None) -> list[int | None]:
+    def _replicas(self, calibration: Calibration, found: Capacity | None, peak: Peak | None) -> list[int | None]:
         """The answer; and what it would be on the fastest and on the slowest that the server may be."""
         if not (found and found.max_rate and self.mean_rate):
             return [None, None, None]
         if peak is None:
             max_rates = (found.max_rate, found.max_rate_high, found.max_rate_low)
             return [costs.replicas_at(self.mean_rate, one) for one in max_rates]
-        replicas = peak.replicas(server_of(target.calibration), self.goal, found.max_rate)
+        replicas = peak.replicas(server_of(calibration), self.slo, found.max_rate)
         if replicas is None:
             return [None, None, None]
-        faster, slower = fastest_and_slowest(target.calibration)
-        fewest = peak.replicas(faster, self.goal, found.max_rate_high) if replicas > 1 else 1
-        most = peak.replicas(slower, self.goal, found.max_rate_low, least=replicas) if found.max_rate_low else None
+        faster, slower = fastest_and_slowest(calibration)
+        fewest = peak.replicas(faster, self.slo, found.max_rate_high) if replicas > 1 else 1
+        most = peak.replicas(slower, self.slo, found.max_rate_low, least=replicas) if found.max_rate_low else None
         return [replicas, min(fewest or replicas, replicas), most]

@@ -2,7 +2,8 @@ import pytest
 
 from helmeff_ray.config.prices import Price
 from helmeff_ray.serving.calibration.cache import calibration_of
-from helmeff_ray.store.manifest import TargetRecord, read_manifest
+from helmeff_ray.store.manifest import TargetRecord
+from helmeff_ray.store.run import Run
 from tests.serving.truth import SMALL, probed, stored
 
 
@@ -18,10 +19,10 @@ def probe_run(tmp_path_factory):
     )
     command = "helmeff +sweep=serving 'model.m.id=my model' load.step_tokens=null run_dir=there"
     run_dir = stored(tmp_path_factory.mktemp("probe") / "run", {"m": (record, rows), "api": (api, {})}, command)
-    calibration_of(run_dir, "m", read_manifest(run_dir).targets["m"])
+    calibration_of(Run.open(run_dir).targets["m"])
     return run_dir
 
 
 @pytest.fixture
 def calibration(probe_run):
-    return calibration_of(probe_run, "m", read_manifest(probe_run).targets["m"])
+    return calibration_of(Run.open(probe_run).targets["m"])

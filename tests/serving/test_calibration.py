@@ -12,7 +12,8 @@ from helmeff_ray.serving.calibration.calibrate import Calibration, calibrate
 from helmeff_ray.serving.calibration.windows import read_windows
 from helmeff_ray.serving.outcome import probe_row
 from helmeff_ray.serving.stage_summary import SLO, Requests, summarize
-from helmeff_ray.store.manifest import ServerLimits, StageRecord, TargetRecord, read_manifest
+from helmeff_ray.store.manifest import ServerLimits, StageRecord, TargetRecord
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.stages import as_load_rows
 from helmeff_ray.sweep.traffic import Workload
 from tests.serving.truth import SMALL, Truth, probed, seconds_of
@@ -27,7 +28,7 @@ def assert_steps_like(server, truth, within):
 
 def test_a_probe_finds_the_step_times_and_all_three_limits(probe_run, calibration):
     assert_steps_like(calibration.server, SMALL, 0.04)
-    row, warnings = probe_row(probe_run, "m", read_manifest(probe_run).targets["m"])
+    row, warnings = probe_row(Run.open(probe_run).targets["m"])
     assert (row["step_tokens"], row["max_sequences"]) == (512, 16) and warnings == []
     assert row["kv_cache_tokens"] == pytest.approx(9000, rel=0.08)
     assert set(calibration.sources.values()) == {"found"}
@@ -72,10 +73,10 @@ def test_step_times_are_read_from_late_and_joined_chunks(tokens_a_chunk):
 
 
 def stages_at_rates(seconds=40):
-    chance = np.random.default_rng(1)
+    rng = np.random.default_rng(1)
     for name, (prompt, output, rate) in {"a": (100, 60, 3), "b": (600, 20, 3), "c": (400, 100, 1.5)}.items():
-        lengths = Workload(*(chance.integers(mean // 2, 3 * mean // 2, 200) for mean in (prompt, output)))
-        yield name, rate, SMALL.rows(lengths.at_rate(rate, seconds, chance))
+        lengths = Workload(*(rng.integers(mean // 2, 3 * mean // 2, 200) for mean in (prompt, output)))
+        yield name, rate, SMALL.rows(lengths.at_rate(rate, seconds, rng))
 
 
 @pytest.mark.cluster
@@ -85,7 +86,7 @@ def test_any_rows_calibrate(dropped):
     record = TargetRecord(settings={}, stages={name: StageRecord(file="x") for name in rows}, limits=SMALL.limits)
     found = calibrate(record, rows.get)
     assert_steps_like(found.server, SMALL, 0.12)
-    assert ("inferred from whole runtimes" in " ".join(found.notes)) == ("first_token_s" in dropped)
+    assert ("inferred from end-to-end latency" in " ".join(found.notes)) == ("first_token_s" in dropped)
 
 
 @pytest.mark.cluster
@@ -100,7 +101,7 @@ def test_summaries_calibrate_and_say_what_was_assumed():
     found = calibrate(TargetRecord(settings={}, stages=stages, limits=SMALL.limits), None)
     assert_steps_like(found.server, SMALL, 0.15)
     assert "taken as Poisson" in " ".join(found.notes) and "equal prompts" in " ".join(found.notes)
-    assert found.check_error is None and found.doubt > Calibration().doubt
+    assert found.check_error is None and found.uncertainty > Calibration().uncertainty
 
 
 def test_stages_that_would_mislead_are_left_out_and_batch_1_is_not_enough():
@@ -135,15 +136,15 @@ def test_a_check_that_the_server_turned_away_leaves_no_answer():
 
 
 class Provider:
-    """So large that our load is nothing to it. Its times wander with that of others."""
+    """So large that our load is nothing to it. Its times drift with that of others."""
 
-    def __init__(self, wander):
-        self.wander, self.chance = wander, np.random.default_rng(0)
+    def __init__(self, drift):
+        self.drift, self.rng = drift, np.random.default_rng(0)
 
     def rows(self, traffic, users, seconds):
-        count, speed = len(traffic), np.exp(self.wander * self.chance.standard_normal())
-        first_s = speed * (0.2 + 5e-5 * traffic.prompt_tokens + self.chance.exponential(0.05, count))
-        runtime_s = first_s + speed * 0.02 * (traffic.output_tokens - 1) * self.chance.uniform(0.95, 1.05, count)
+        count, speed = len(traffic), np.exp(self.drift * self.rng.standard_normal())
+        first_s = speed * (0.2 + 5e-5 * traffic.prompt_tokens + self.rng.exponential(0.05, count))
+        runtime_s = first_s + speed * 0.02 * (traffic.output_tokens - 1) * self.rng.uniform(0.95, 1.05, count)
         arrival_s = np.cumsum(runtime_s) - runtime_s if users else traffic.arrival_s
         lengths = {"prompt_tokens": traffic.prompt_tokens, "output_tokens": traffic.output_tokens}
         times = {"arrival_s": arrival_s, "first_token_s": first_s, "runtime_s": runtime_s}
@@ -151,27 +152,28 @@ class Provider:
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("wander", [0, 0.6])
-def test_it_does_not_hold_behind_a_shared_provider(wander):
-    record, rows = probed(Provider(wander))
+@pytest.mark.parametrize("drift", [0, 0.6])
+def test_the_fit_is_not_valid_behind_a_shared_provider(drift):
+    record, rows = probed(Provider(drift))
     found = calibrate(record, rows.get)
     assert not found.is_valid and ("load did not slow it" in found.problem or "off on" in found.problem)
 
 
 def test_a_calibration_is_kept_until_its_stages_or_limits_change(probe_run, calibration, tmp_path, monkeypatch):
     run_dir = shutil.copytree(probe_run, tmp_path / "run")
-    record = read_manifest(run_dir).targets["m"]
+    manifest = Run.open(run_dir).manifest
+    record = manifest.targets["m"]
     anew = Calibration(problem="fitted anew")
     monkeypatch.setattr(cache, "calibrate", lambda *_: anew)
-    assert cache.calibration_of(run_dir, "m", record) == calibration
+    assert cache.calibration_of(Run(run_dir, manifest).targets["m"]) == calibration
     record.limits = ServerLimits(max_sequences=8)
-    assert cache.calibration_of(run_dir, "m", record) == anew
+    assert cache.calibration_of(Run(run_dir, manifest).targets["m"]) == anew
     (run_dir / cache.FILE).write_text('{"m": [1')
-    assert cache.calibration_of(run_dir, "m", record) == anew
+    assert cache.calibration_of(Run(run_dir, manifest).targets["m"]) == anew
     # As unwritable as a read-only folder, even for root.
     (run_dir / cache.FILE).unlink()
     (run_dir / cache.FILE).mkdir()
-    assert cache.calibration_of(run_dir, "m", record) == anew
+    assert cache.calibration_of(Run(run_dir, manifest).targets["m"]) == anew
 
 
 @pytest.mark.cluster

@@ -56,7 +56,7 @@ class Case:
         arrivals = sorted(rng.uniform(0, self.seconds) for _ in range(25))
         requests = [Request(index, rng.randint(1, 60), rng.randint(1, 60), at) for index, at in enumerate(arrivals)]
         requests = [request for request in requests if self.users or request.arrival_s < arriving_before]
-        step = StepTime(0.005, 2e-4, 1e-5, 1e-4, lookahead=self.async_scheduling)
+        step = StepTime(0.005, 2e-4, 1e-5, 1e-4, async_scheduling=self.async_scheduling)
         self.moments = []
         fleet = [Watched(Server(step, Delay(), self.bounds), self.moments) for _ in range(self.replicas)]
         clients = ClosedLoop(requests, self.users, 1, 0.001, arriving_before) if self.users else OpenLoop(requests)

@@ -36,8 +36,8 @@ def traffic_of(*requests):
 def test_every_request_gets_the_times_of_single_steps(
     seed, step_tokens, max_sequences, kv_cache_tokens, seconds, users
 ):
-    chance = np.random.default_rng(seed)
-    traffic = Workload(*chance.integers(1, 61, (2, 20)), np.sort(chance.uniform(0, seconds, 20)))
+    rng = np.random.default_rng(seed)
+    traffic = Workload(*rng.integers(1, 61, (2, 20)), np.sort(rng.uniform(0, seconds, 20)))
     truth = Truth(0.005, 2e-4, 1e-5, 1e-4, step_tokens, max_sequences, kv_cache_tokens)
     expected, found = (
         Requests.of(truth.rows(traffic, users)),
@@ -55,9 +55,9 @@ def test_a_full_cache_preempts_the_latest_and_computes_it_again():
     assert (served.usages[0].preemptions, served.usages[0].most_kv_tokens) == (1, 30)
 
 
-@pytest.mark.parametrize(("lookahead", "first_token_at"), [(0, 4), (1, 5)])
-def test_an_arrival_waits_a_step_more_where_steps_are_chosen_ahead(lookahead, first_token_at):
-    server = Server(StepTime(1, lookahead=lookahead), Delay(), Bounds())
+@pytest.mark.parametrize(("async_scheduling", "first_token_at"), [(0, 4), (1, 5)])
+def test_an_arrival_waits_a_step_more_where_steps_are_chosen_ahead(async_scheduling, first_token_at):
+    server = Server(StepTime(1, async_scheduling=async_scheduling), Delay(), Bounds())
     assert serve(server, traffic_of((0, 1, 50), (2.5, 1, 1))).first_token_at[1] == pytest.approx(first_token_at)
 
 

@@ -15,7 +15,8 @@ from helmeff_ray.config.load import load_config
 from helmeff_ray.serving import peak, simulation
 from helmeff_ray.serving.capacity import Capacity
 from helmeff_ray.serving.stage_summary import SLO
-from helmeff_ray.store.manifest import Manifest, Start, TargetRecord, read_manifest
+from helmeff_ray.store.manifest import Manifest, Start, TargetRecord
+from helmeff_ray.store.run import Run
 from helmeff_ray.sweep.expand import entries_of
 from helmeff_ray.sweep.traffic import Workload
 from helmeff_ray.verbs.check_command import check_command
@@ -105,7 +106,7 @@ def test_predict_prices_cached_tokens_at_their_rate(tmp_path):
 
 def test_there_is_no_rate_for_traffic_that_the_context_cannot_hold(probe_run, tmp_path):
     run_dir = shutil.copytree(probe_run, tmp_path / "run")
-    manifest = read_manifest(run_dir)
+    manifest = Run.open(run_dir).manifest
     manifest.targets["m"].server_context_tokens = 1000
     manifest.write(run_dir)
 

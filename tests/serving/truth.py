@@ -43,7 +43,7 @@ class Truth:
         return ServerLimits(**{name: getattr(self, name) for name in ServerLimits.model_fields})
 
     def rows(self, traffic, users=None, seconds=np.inf):
-        chance = np.random.default_rng(len(traffic))
+        rng = np.random.default_rng(len(traffic))
         lengths = list(zip(traffic.prompt_tokens.tolist(), traffic.output_tokens.tolist(), strict=True))
         arrivals = [0.0] * users if users else traffic.arrival_s.tolist()
         everyone = [Sequence(at, *pair) for at, pair in zip(arrivals, lengths, strict=False)]
@@ -51,7 +51,7 @@ class Truth:
         while waiting or running:
             now = now if running else max(now, waiting[0].arrival_s)
             seconds_taken, given = self._step(now, waiting, running)
-            now += seconds_taken * (1 + self.noise * chance.standard_normal())
+            now += seconds_taken * (1 + self.noise * rng.standard_normal())
             for one in given:
                 one.times.append(now)
                 if len(one.times) == one.output:
@@ -59,7 +59,7 @@ class Truth:
                     if users and len(everyone) < len(lengths) and now < seconds:
                         everyone.append(Sequence(now, *lengths[len(everyone)]))
                         waiting.append(everyone[-1])
-        return as_load_rows(pa.Table.from_pylist([self._row(one, chance) for one in everyone]), "truth", "stage")
+        return as_load_rows(pa.Table.from_pylist([self._row(one, rng) for one in everyone]), "truth", "stage")
 
     def _step(self, now, waiting, running):
         while sum(one.length + 1 for one in running) > self.kv_cache_tokens:
@@ -81,8 +81,8 @@ class Truth:
                 given.append(one)
         return seconds, given
 
-    def _row(self, one, chance):
-        late = np.array(one.times) + self.jitter_s * chance.exponential(size=one.output)
+    def _row(self, one, rng):
+        late = np.array(one.times) + self.jitter_s * rng.exponential(size=one.output)
         times = np.maximum.accumulate(late) - one.arrival_s
         lengths = {"prompt_tokens": one.prompt, "output_tokens": one.output}
         waits = {"first_token_s": times[0], "runtime_s": times[-1], "token_times_s": times.tolist()}

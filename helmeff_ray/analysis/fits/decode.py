@@ -6,7 +6,7 @@ import numpy as np
 
 from helmeff_ray.analysis.fits import envelope
 from helmeff_ray.analysis.fits.envelope import LEAST_MARGIN, Mask
-from helmeff_ray.analysis.fits.rates import LEAST_RATES, LOW, Rates
+from helmeff_ray.analysis.fits.rates import LEAST_RATES, LOW, DecodeRates
 from helmeff_ray.analysis.fits.samples import Floats, Samples
 from helmeff_ray.analysis.fits.streams import Speculation
 
@@ -43,7 +43,7 @@ class Decode:
     speculation: Speculation | None = None
 
 
-def fit_decode(samples: Samples, rates: Rates, waited_s: Floats) -> Decode:
+def fit_decode(samples: Samples, rates: DecodeRates, waited_s: Floats) -> Decode:
     """`waited_s` is each first token's time above its floor, which is the latest that its chunk can have been."""
     if speculative := _from_single_steps(samples, rates):
         return speculative
@@ -61,17 +61,17 @@ def fit_decode(samples: Samples, rates: Rates, waited_s: Floats) -> Decode:
 
     # The allowance may have been too much, unless it was given in full because that explains the rates' scatter.
     raised_by = max(seconds.min() - rates.long_seconds.min(), 0)
-    doubts = [decode.margins[0], raised_by if np.isfinite(lateness_s) else min(raised_by, _HARMLESS * seconds.min())]
+    margins = [decode.margins[0], raised_by if np.isfinite(lateness_s) else min(raised_by, _HARMLESS * seconds.min())]
     if not rates.paced.any() and rates.short.sum() < LEAST_RATES and np.median(rates.first_chunk[rates.long]) == 1:
         # Nothing shows whether first chunks were late. If they were, the luckiest total is nearer the truth.
         in_full = rates.long_seconds + waited_s[rates.long] / rates.steps[rates.long]
-        doubts.append(max(in_full.min() - seconds.min(), 0))
+        margins.append(max(in_full.min() - seconds.min(), 0))
     if rates.speculation:
-        doubts.append(rates.speculation.margin * decode.coefficients[0])
+        margins.append(rates.speculation.margin * decode.coefficients[0])
     if np.mean(rates.counted[rates.long] | rates.paced[rates.long]) < 0.5:
         # An estimated first chunk can be a token out.
-        doubts.append(decode.coefficients[0] / np.median(rates.steps[rates.long]))
-    decode.margins[0] = np.linalg.norm(doubts)
+        margins.append(decode.coefficients[0] / np.median(rates.steps[rates.long]))
+    decode.margins[0] = np.linalg.norm(margins)
     return replace(decode, speculation=rates.speculation)
 
 
@@ -85,7 +85,7 @@ def _too_fast(seconds: Floats, as_seen: Floats) -> envelope.SetAside:
     return found
 
 
-def too_fast_to_trust(rates: Rates) -> Mask:
+def too_fast_to_trust(rates: DecodeRates) -> Mask:
     """A reply that was not decoded at any possible rate says nothing of prefill either."""
     rows = np.zeros(len(rates.seconds), bool)
     rows[rates.long] = _too_fast(rates.long_seconds, rates.long_seconds).rows
@@ -96,7 +96,7 @@ def _floor_of_rates(seconds: Floats, context: Floats, too_fast: envelope.SetAsid
     seconds, context = seconds[~too_fast.rows], context[~too_fast.rows]
     flat = Decode(np.array([seconds.min()]), np.array([envelope.floor_margin(seconds - seconds.min())]))
     decode = _rising_with_context(seconds, context) or flat
-    decode.margins[0] = max(decode.margins[0], too_fast.doubt)
+    decode.margins[0] = max(decode.margins[0], too_fast.uncertainty)
     return replace(decode, too_fast=too_fast.count)
 
 
@@ -117,7 +117,7 @@ def _rising_with_context(seconds: Floats, context: Floats) -> Decode | None:
     return Decode(coefficients, np.array([at_shortest, at_longest / context.max()]))
 
 
-def _lateness_s(rates: Rates, waited_s: Floats) -> float:
+def _lateness_s(rates: DecodeRates, waited_s: Floats) -> float:
     """How late a first chunk can be, as far as the rates show it."""
     long_steps, long_waited_s = rates.steps[rates.long], waited_s[rates.long]
 
@@ -140,7 +140,7 @@ def _lateness_s(rates: Rates, waited_s: Floats) -> float:
     return lateness_s
 
 
-def _short_ones_look_faster(rates: Rates) -> bool:
+def _short_ones_look_faster(rates: DecodeRates) -> bool:
     """Whether they hold more than their share of the lowest rates."""
     shown = np.isfinite(rates.seconds)
     short_by_rank = rates.short[shown][np.argsort(rates.seconds[shown])]
@@ -153,7 +153,7 @@ def _short_ones_look_faster(rates: Rates) -> bool:
     return False
 
 
-def _from_single_steps(samples: Samples, rates: Rates) -> Decode | None:
+def _from_single_steps(samples: Samples, rates: DecodeRates) -> Decode | None:
     """Speculation without chunk times: two tokens take a whole step, and a few more can take no longer."""
     steps, decode_s = samples.output_tokens - 1, samples.runtime_s - samples.first_token_s
     timed = (rates.first_chunk == 1) & (decode_s > 0)
@@ -172,7 +172,7 @@ def _from_single_steps(samples: Samples, rates: Rates) -> Decode | None:
     return Decode(np.array([token_s]), np.array([margin]), speculation=speculation)
 
 
-def _scatters_like_luck(rates: Rates) -> bool:
+def _scatters_like_luck(rates: DecodeRates) -> bool:
     """Contention slows replies of any length alike, and lateness only speeds short ones. Luck cuts both ways."""
     if rates.paced[rates.long].any() or min(rates.short.sum(), rates.long.sum()) < _LEAST_FOR_CONTEXT:
         return False

@@ -34,7 +34,7 @@ _ABSURD_SHARE = 0.3
 _LONE_SPACINGS = 45.0
 _LONE_SHARE = 0.02
 # The same depth is a larger share of a shorter prompt's floor, so its margin is this much wider. A judgement.
-_DOUBT_WIDENING = 1.2
+_UNCERTAINTY_WIDENING = 1.2
 # At most one time in this many is set aside, and this many in all; more are a mode of their own. Judgements.
 _TIMES_PER_SUSPECT = 40
 _MOST_SUSPECTS = 8
@@ -115,7 +115,7 @@ def surprise_of_missing_the_floor(gaps: Floats, own: Mask) -> float:
 class SetAside:
     rows: Mask
     # Several times, or one that is not absurd, may have been the truth. This margin reaches down to them.
-    doubt: float = 0.0
+    uncertainty: float = 0.0
 
     @property
     def count(self) -> int:
@@ -146,11 +146,11 @@ def impossibly_fast(design: Floats, times: Floats, plausible_luck: float = 0.0) 
         lone = depth > np.maximum(_LONE_SPACINGS * step, _LONE_SHARE * floor[suspects])
         lone &= depth > min(plausible_luck, np.median(times - floor))
         # A margin that is symmetric in ratio reaches down to a time with this much.
-        doubt = float(np.max(depth * floor[suspects] / np.maximum(times[suspects], np.finfo(float).eps)))
+        uncertainty = float(np.max(depth * floor[suspects] / np.maximum(times[suspects], np.finfo(float).eps)))
         if len(depth) == 1 and absurd.all():
             found = SetAside(suspects.copy())
         elif (len(depth) == 1 and lone.all()) or absurd.all():
-            found = SetAside(suspects.copy(), _DOUBT_WIDENING * doubt)
+            found = SetAside(suspects.copy(), _UNCERTAINTY_WIDENING * uncertainty)
     return found
 
 

@@ -16,7 +16,7 @@ from helmeff_ray.analysis.fits.prefill import (
     shapes_of,
     smooth_shapes,
 )
-from helmeff_ray.analysis.fits.rates import Rates, rates_of
+from helmeff_ray.analysis.fits.rates import DecodeRates, rates_of
 from helmeff_ray.analysis.fits.samples import Floats, Samples, TooLittleData
 from helmeff_ray.analysis.fits.streams import Streams
 from helmeff_ray.analysis.fits.surface import cell_keys, interpolation, separates
@@ -41,7 +41,7 @@ class Parts:
     prefill: Prefill
     decode: Decode
     # None for a fit of totals.
-    rates: Rates | None = None
+    rates: DecodeRates | None = None
     # Each sample's time to its very first token.
     first_s: Floats | None = None
 
@@ -56,16 +56,16 @@ def fit_parts(samples: Samples, streams: Streams) -> Parts:
         raise TooLittleData(f"{len(samples)} good requests cannot show a floor; it takes {LEAST_REQUESTS} or more")
     rates = rates_of(samples, streams)
     parts = _from_streams(samples, rates) if rates else _from_totals(samples)
-    miss_s = _miss_on_a_quiet_server(samples, parts)
-    if miss_s and rates and not parts.decode.speculation and separable_totals(samples, parts.prefill.knots):
+    residual_s = _residual_on_a_quiet_server(samples, parts)
+    if residual_s and rates and not parts.decode.speculation and separable_totals(samples, parts.prefill.knots):
         # Its streams are not what they seem, and a quiet server's totals need no luck.
         totals = _from_totals(samples)
-        if (totals_miss_s := _miss_on_a_quiet_server(samples, totals)) < miss_s / 2:
-            parts, miss_s = totals, totals_miss_s
-    return replace(parts, prefill=replace(parts.prefill, margins=np.maximum(parts.prefill.margins, miss_s)))
+        if (totals_miss_s := _residual_on_a_quiet_server(samples, totals)) < residual_s / 2:
+            parts, residual_s = totals, totals_miss_s
+    return replace(parts, prefill=replace(parts.prefill, margins=np.maximum(parts.prefill.margins, residual_s)))
 
 
-def _from_streams(samples: Samples, rates: Rates) -> Parts:
+def _from_streams(samples: Samples, rates: DecodeRates) -> Parts:
     # The first chunk is not the first token, if it holds several.
     low_rate = np.fmin(rates.seconds, np.quantile(rates.long_seconds, _NEARLY_LOWEST))
     first_s = samples.first_token_s - (rates.first_chunk - 1) * low_rate
@@ -104,7 +104,10 @@ def _from_totals(samples: Samples) -> Parts:
     margins = _TOTALS_WIDENING * knot_margins(weights, times - floor, shape)
     token_margin = _TOTALS_WIDENING * envelope.weighted_margin(steps, times - floor)
     seconds, token_s = shape @ coefficients[:-1], coefficients[-1]
-    margins, token_margin = np.maximum(margins, too_fast.doubt * seconds), max(token_margin, too_fast.doubt * token_s)
+    margins, token_margin = (
+        np.maximum(margins, too_fast.uncertainty * seconds),
+        max(token_margin, too_fast.uncertainty * token_s),
+    )
     prefill = Prefill(knots, seconds, margins, shape is shapes[0], too_fast.count)
     return Parts(prefill, Decode(np.array([token_s]), np.array([token_margin])))
 
@@ -115,20 +118,20 @@ def floor_runtime_s(samples: Samples, parts: Parts) -> Floats:
     return parts.prefill.at(samples.prompt_tokens) + (samples.output_tokens - 1) * (token_s + sum(slope) * context)
 
 
-def _miss_on_a_quiet_server(samples: Samples, parts: Parts) -> float:
+def _residual_on_a_quiet_server(samples: Samples, parts: Parts) -> float:
     """The most by which the floor lies below all of a cell's requests, or above their median. 0 on a busy server."""
     floor_s, cells = floor_runtime_s(samples, parts), cell_numbers(samples)
     gaps_s = samples.runtime_s - floor_s
-    misses_s, scatter = [0.0], []
+    residuals_s, scatter = [0.0], []
     for cell in np.flatnonzero(np.bincount(cells) >= LEAST_IN_A_CELL):
         own = cells == cell
         least_s, middle_s = gaps_s[own].min(), np.median(gaps_s[own])
         scatter.extend((gaps_s[own] - least_s) / samples.runtime_s[own])
-        # Less than the cell's own scatter is no miss.
+        # A residual within the cell's own scatter does not count.
         allowed_s = max(LEAST_MARGIN * floor_s[own].mean(), 2 * (middle_s - least_s))
-        if (miss_s := max(least_s, -middle_s)) > allowed_s:
-            misses_s.append(miss_s)
-    return float(max(misses_s)) if scatter and np.quantile(scatter, 0.75) < QUIET else 0.0
+        if (residual_s := max(least_s, -middle_s)) > allowed_s:
+            residuals_s.append(residual_s)
+    return float(max(residuals_s)) if scatter and np.quantile(scatter, 0.75) < QUIET else 0.0
 
 
 def separable_totals(samples: Samples, knots: Floats) -> bool:

@@ -49,7 +49,7 @@ def fit_idealized(samples: Samples) -> Surface:
     token_s, *context_slopes = fit.coefficients[count:].tolist()
     decodes = bool((cells.output_tokens > 1).any())
     separable = not decodes or separates(fit.design[:, :count], fit.design[:, count], _LEAST_SEPARATION)
-    covariance = fit.covariance + _wander_covariance(cells, fit)
+    covariance = fit.covariance + _drift_covariance(cells, fit)
     heights = step_heights(knots, first_token, covariance) if separable else np.zeros(count - 1)
     measured = np.unique(samples.prompt_tokens)
     return Surface(
@@ -71,7 +71,7 @@ def fit_idealized(samples: Samples) -> Surface:
         trials=len(samples),
         left_out_error=_left_out_error(cells, knots, fit),
         noise=cells.noise,
-        drift=cells.wander.drift if cells.wander else 0.0,
+        drift=cells.drift.extent if cells.drift else 0.0,
         measured_prompts=measured.tolist() if count < len(measured) <= MOST_CELLS else [],
         hidden_step_s=hidden_steps(knots, first_token, heights).tolist() if heights.any() else [],
         unseen_slopes=unseen_slopes(cells, fit, context_starts, token_s) if decodes and separable else [],
@@ -111,12 +111,12 @@ def _coverage_factor(cells: CellTimes, fit: Fit, repeats: float) -> float:
     return float(special.stdtrit(freedom, _QUANTILE))
 
 
-def _wander_covariance(cells: CellTimes, fit: Fit) -> Floats:
+def _drift_covariance(cells: CellTimes, fit: Fit) -> Floats:
     """Each coefficient has the speed of the stretches in which its cells were measured."""
-    if cells.wander is None:
+    if cells.drift is None:
         return np.zeros_like(fit.covariance)
-    by_stretch = fit.response(cells.wander.shares)
-    return by_stretch @ cells.wander.covariance @ by_stretch.T
+    by_stretch = fit.response(cells.drift.shares)
+    return by_stretch @ cells.drift.covariance @ by_stretch.T
 
 
 def _gap_errors(cells: CellTimes, knots: Floats, first_token: Floats, fit: Fit, separable: bool) -> Floats:

@@ -101,7 +101,7 @@ def fit_prefill(prompt: Floats, times: Floats) -> Prefill:
     if _bends_upwards(weights, times, smooth):
         smooth, candidates = smooth[1:], shapes[1:]
     curve = _from_the_bulk(weights, times, groups, smooth) or _simplest_envelope(weights, times, groups, candidates)
-    margins = np.maximum(curve.margins, too_fast.doubt)
+    margins = np.maximum(curve.margins, too_fast.uncertainty)
     return Prefill(knots, curve.seconds, margins, curve.shape is shapes[0], too_fast.count)
 
 

@@ -16,7 +16,7 @@ _NEARLY_LONGEST = 0.9
 # A reply shows a rate if this share of its tokens, and of its time, came after the first chunk. Judgements.
 _LEAST_LATER_TOKENS = 1 / 3
 _LEAST_LATER_TIME = 0.02
-# Rates are used if this many long replies, and this share of them, show one. Judgements.
+# DecodeRates are used if this many long replies, and this share of them, show one. Judgements.
 LEAST_RATES = 3
 _LEAST_RATE_SHARE = 0.5
 # A rate under this share of the lower quartile came from a buffer, if it is as rare as this. Judgements.
@@ -32,7 +32,7 @@ LOW = 0.1
 
 
 @dataclass(frozen=True)
-class Rates:
+class DecodeRates:
     """For each sample. `seconds` is NaN where a reply shows no rate."""
 
     seconds: Floats
@@ -55,7 +55,7 @@ class Rates:
         return np.isfinite(self.seconds) & ~self.long
 
 
-def rates_of(samples: Samples, streams: Streams) -> Rates | None:
+def rates_of(samples: Samples, streams: Streams) -> DecodeRates | None:
     """None if too few replies show one, as behind a buffer."""
     all_steps = samples.output_tokens - 1
     enough = all_steps >= np.clip(all_steps.max(), 1, _LEAST_STEPS)
@@ -90,7 +90,7 @@ def rates_of(samples: Samples, streams: Streams) -> Rates | None:
     bursts = shows & (seconds < _BURST * np.quantile(seconds[shows & long], 0.25))
     if (bursts & long).sum() <= _RARE * long.sum() or not np.isfinite(pace[bursts]).all():
         shows &= ~bursts
-    rates = Rates(
+    rates = DecodeRates(
         seconds=np.where(shows, seconds, np.nan),
         steps=steps,
         first_chunk=first_chunk,
@@ -102,7 +102,7 @@ def rates_of(samples: Samples, streams: Streams) -> Rates | None:
     return None if _hides_a_first_chunk(rates, samples.output_tokens) else rates
 
 
-def _hides_a_first_chunk(rates: Rates, output: Floats) -> bool:
+def _hides_a_first_chunk(rates: DecodeRates, output: Floats) -> bool:
     """Whether shorter replies are faster as a rule, which no chance lateness makes them."""
     shown = np.isfinite(rates.seconds) & ~rates.paced
     if not shown.any():

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from helmeff_ray.analysis.fits.wander import Wander, wander_of
+from helmeff_ray.analysis.fits.drift import Drift, drift_of
 
 Floats = NDArray[np.float64]
 
@@ -63,7 +63,7 @@ class CellTimes:
     # Relative spread of single trials; None where no cell was repeated.
     noise: float | None
     # None where the machine's speed looks steady.
-    wander: Wander | None
+    drift: Drift | None
 
 
 class _Timings(NamedTuple):
@@ -98,7 +98,7 @@ def summarize(samples: Samples) -> CellTimes:
         trials=counts.astype(float),
         error=spread.by_cell * trimming_cost / np.sqrt(counts),
         noise=spread.pooled,
-        wander=wander_of(cell, timings.order, steadied),
+        drift=drift_of(cell, timings.order, steadied),
     )
 
 

@@ -31,7 +31,7 @@ _EVEN_GAPS = 1.7
 _WHOLE_LAST_STEP = 0.8
 # Rounding to whole flushes scatters their count by 0.29, the deviation of a uniform draw. Luck does more.
 _ROUNDING_STEPS = 0.4
-# The first and the last flush are in doubt, so it takes a third to show a whole one's time.
+# The first and the last flush are uncertain, so it takes a third to show a whole one's time.
 _LEAST_FLUSHES = 3
 # A flush's size is this close to a whole number, and within this share of what its text suggests. Judgements.
 _WHOLE_NUMBER = 0.2

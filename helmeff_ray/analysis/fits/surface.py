@@ -125,7 +125,7 @@ def mid_gap(weight: Floats | float) -> Floats:
 
 
 def step_margin(runtime: Floats, rise: Floats, weight: Floats | float, step: Floats) -> Floats:
-    """The margin that holds a staircase: it is within one step of the line, and between the gap's two ends."""
+    """The margin that covers a staircase: it is within one step of the line, and between the gap's two ends."""
     above = np.minimum(step, np.maximum(rise * (1 - weight), -rise * weight))
     below = np.minimum(step, np.maximum(rise * weight, -rise * (1 - weight)))
     # An interval is symmetric in ratio, so reaching down takes a larger margin than reaching up.
@@ -194,7 +194,7 @@ class Surface(BaseModel):
         variance += self._unseen_variance(prompt, output, terms, gap)
         outside = Outline.from_rows(self.outline).excludes(prompt, output)
         if outside.any():
-            variance += self._prefill_doubt(prompt, prefill) + self._decode_doubt(prompt, output, decode)
+            variance += self._prefill_uncertainty(prompt, prefill) + self._decode_uncertainty(prompt, output, decode)
         measured = np.isin(prompt, self.measured_prompts or self.prompt_tokens)
         margin = self.coverage_factor * np.sqrt(variance)
         return Prediction(runtime, margin, outside, ~outside & ~measured, self._headroom(prompt, output, outside))
@@ -260,7 +260,7 @@ class Surface(BaseModel):
             variance = np.maximum(variance, change**2)
         return variance
 
-    def _prefill_doubt(self, prompt: Floats, prefill: Floats) -> Floats:
+    def _prefill_uncertainty(self, prompt: Floats, prefill: Floats) -> Floats:
         """The variance of prefill beyond the measured lengths."""
         shortest, longest = self.prompt_tokens[0], self.prompt_tokens[-1]
         # With one prompt length there is no slope: prefill may be anything up to proportional.
@@ -270,7 +270,7 @@ class Surface(BaseModel):
         below = prefill * np.maximum(1 - prompt / shortest, 0) / DEVIATIONS_IN_BOUND
         return above**2 + below**2
 
-    def _decode_doubt(self, prompt: Floats, output: Floats, decode: Floats) -> Floats:
+    def _decode_uncertainty(self, prompt: Floats, output: Floats, decode: Floats) -> Floats:
         """The variance of decode beyond the measured contexts and outputs."""
         outline = Outline.from_rows(self.outline)
         by_context = DECODE_DOUBT * decode * _doublings(prompt + output, outline.longest_context)

@@ -7,7 +7,7 @@ from helmeff_ray.cli.output import Row, View, if_varied, metadata
 from helmeff_ray.cli.views.answers import footnotes
 
 _MOST_ROWS = 2000
-_LIMIT_NAMES = {"first_token_s": "first token", "token_s": "time per token"}
+_LIMIT_NAMES = {"first_token_s": "TTFT", "token_s": "TPOT"}
 
 
 def _limit(row: Row, name: str) -> str:
@@ -24,14 +24,14 @@ def probe(table: pa.Table) -> View:
     shown = [
         {
             "target": row["target"],
-            "holds": {True: "yes", False: "no", None: ""}[row.get("holds")],
+            "valid fit": {True: "yes", False: "no", None: ""}[row.get("holds")],
             "check's error": units.percent(row.get("check_error")),
             "step": units.duration(row.get("base_s")),
             "+ sequence": units.duration(row.get("sequence_s")),
             "+ 1k context": _per_thousand(row.get("context_token_s")),
             "+ 1k prompt": _per_thousand(row.get("prompt_token_s")),
-            "tokens a step": _limit(row, "step_tokens"),
-            "sequences": _limit(row, "max_sequences"),
+            "max_num_batched_tokens": _limit(row, "step_tokens"),
+            "max_num_seqs": _limit(row, "max_sequences"),
             "KV cache": _limit(row, "kv_cache_tokens"),
         }
         for row in rows
@@ -78,11 +78,11 @@ def simulate(table: pa.Table) -> View:
             "replicas": if_varied(rows, row, "replicas", 1),
             "requests/s": units.figure(row["requests_per_s"]),
             "output tokens/s": units.figure(row["output_tokens_per_s"]),
-            "first token p50": _with_interval(row, "first_token_p50"),
-            "first token p95": _with_interval(row, "first_token_p95"),
-            "token p50": _with_interval(row, "token_p50"),
-            "token p95": _with_interval(row, "token_p95"),
-            "within limits": units.percent(row["share_within_limits"]),
+            "TTFT p50": _with_interval(row, "first_token_p50"),
+            "TTFT p95": _with_interval(row, "first_token_p95"),
+            "TPOT p50": _with_interval(row, "token_p50"),
+            "TPOT p95": _with_interval(row, "token_p95"),
+            "SLO attainment": units.percent(row["share_within_limits"]),
             "failed": if_varied(rows, row, "failed", 0),
             "preempted": if_varied(rows, row, "preemptions", 0),
             "note": ", ".join(name for name in ("overloaded", "extrapolated") if row[name]),
@@ -100,9 +100,9 @@ def _requests(rows: list[Row], count: int) -> View:
             "arrival": f"{row['arrival_s']:,.3f} s",
             "prompt": f"{row['prompt_tokens']:,}",
             "output": f"{row['output_tokens']:,}",
-            "first token": units.duration(row["first_token_s"]),
-            "token": units.duration(row["token_s"]),
-            "runtime": units.duration(row["runtime_s"]),
+            "TTFT": units.duration(row["first_token_s"]),
+            "TPOT": units.duration(row["token_s"]),
+            "end-to-end latency": units.duration(row["runtime_s"]),
             "status": if_varied(rows, row, "status", "ok"),
         }
         for row in rows
@@ -144,7 +144,7 @@ def _break_even(row: Row) -> str:
 
 def _remark(row: Row) -> str:
     if not row["simulated"] and row["usd_per_million_tokens"] is not None:
-        return f"{row['target']} is priced by the token. Whether it is inside the limits is not known."
+        return f"{row['target']} is priced by the token. Whether it is within the SLO is not known."
     return f"{row['target']}: {row['problem']}."
 
 
@@ -177,9 +177,7 @@ def capacity(table: pa.Table) -> View:
         for row in rows
     ]
     arrivals = "Poisson" if metadata(table, "arrivals") == "poisson" else "evenly spaced"
-    above = [
-        f"Simulated, not measured: {arrivals} arrivals, with percentile {first['percentile']:g} inside the limits."
-    ]
+    above = [f"Simulated, not measured: {arrivals} arrivals, with p{first['percentile']:g} within the SLO."]
     above += dict.fromkeys(_peak(row) for row in rows if row["rate_is_peak"])
     if any(row["rate_is_peak"] for row in rows):
         above.append(f"Its mean is {units.figure(first['mean_rate'])} a second, which is what an API is billed for.")

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter
 
@@ -12,22 +14,32 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.serving.calibration.calibrate import Calibration, calibrate
 from helmeff_ray.store.files import write_atomically
 from helmeff_ray.store.manifest import TargetRecord
-from helmeff_ray.store.stages import read_stage
+from helmeff_ray.store.run import Run, RunTarget, cached_in_run
 
 FILE = "serving.json"
 # By target: what it was made from, and the calibration. A limit that was not reached is infinite.
 _KEPT = TypeAdapter(dict[str, tuple[str, Calibration]], config=ConfigDict(ser_json_inf_nan="strings"))
 
 
-def calibration_of(run_dir: Path, name: str, record: TargetRecord) -> Calibration:
-    source = _fingerprint(record)
-    kept_source, calibration = _read(run_dir).get(name, (None, None))
+def calibration_of(target: RunTarget, *old: Any) -> Calibration:  # TRANSITIONAL
+    return _calibration_of(Run.open(target).targets[old[0]] if old else target)  # type: ignore[arg-type]
+
+
+@cached_in_run
+def _calibration_of(target: RunTarget) -> Calibration:
+    if not target.stages:
+        return Calibration(problem="it has no probe and no stage of load")
+    folder, source = target.run.folder, _fingerprint(target.record)
+    kept_source, calibration = _read(folder).get(target.name, (None, None))
     if calibration is None or kept_source != source:
-        calibration = calibrate(record, lambda stage: read_stage(run_dir, record.stages[stage]))
-        # A read-only folder is fitted anew each time.
+        calibration = calibrate(target.record, target.requests)
+        # A read-only folder is fitted again each time.
         with contextlib.suppress(OSError, InputError):
-            write_atomically(run_dir / FILE, _KEPT.dump_json(_read(run_dir) | {name: (source, calibration)}, indent=1))
-    return calibration
+            kept = _read(folder) | {target.name: (source, calibration)}
+            write_atomically(folder / FILE, _KEPT.dump_json(kept, indent=1))
+    if calibration.server is None:
+        return calibration
+    return replace(calibration, server=replace(calibration.server, context_tokens=target.context_tokens))
 
 
 def _read(run_dir: Path) -> dict[str, tuple[str, Calibration]]:
@@ -44,6 +56,6 @@ def _fingerprint(record: TargetRecord) -> str:
 
 @functools.cache
 def _code() -> str:
-    """So that no calibration outlives the simulator that it was fitted with."""
+    """A checksum of the simulator's source, so that a calibration is fitted again when the simulator changes."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -17,7 +17,7 @@ from helmeff_ray.serving.stage_checks import why_spoilt
 from helmeff_ray.store.manifest import ServerLimits, StageRecord, TargetRecord
 from helmeff_ray.store.stages import LOAD_ROWS
 
-# A fit plays every stage some hundred times, so that these bound its time.
+# A fit replays every stage several hundred times, so these limits bound its duration.
 _MOST_STAGES, _MOST_SCORED_REQUESTS, _LEAST_SCORED_REQUESTS = 20, 3000, 250
 # From batch 1 alone, the highest rate inside a limit came out 28% off on public data.
 _LEAST_SEQUENCES = 4
@@ -26,15 +26,15 @@ _MOST_ERROR = 0.25
 # The heaviest stage must have slowed the steps by this much, or met a limit.
 _LEAST_SLOWING = 1.1
 # Two runs of one stage on one GPU differ by about this much.
-_LEAST_DOUBT = 0.03
-# With no check: on public data, so wide an interval held about nine in ten rates of shapes that were not fitted on.
-_UNCHECKED_DOUBT = 0.07
+_LEAST_UNCERTAINTY = 0.03
+# Used if there is no check. On public data, this interval covered about nine in ten rates of held-out shapes.
+_UNCHECKED_UNCERTAINTY = 0.07
 _FLOOD_USERS, _STEADY_SHARE = 256, 0.7
 
 
 @dataclass(frozen=True)
 class Reach:
-    """The most that the stages held. Beyond it, the simulator extrapolates."""
+    """The largest requests, batch and KV cache that the stages contained. Beyond it, the simulator extrapolates."""
 
     prompt_tokens: int = 0
     request_tokens: int = 0
@@ -45,7 +45,7 @@ class Reach:
 @dataclass(frozen=True)
 class Calibration:
     server: Server | None = None
-    # Why it gives no answer.
+    # Why the fit is not valid; None if it is.
     problem: str | None = None
     sources: dict[str, Source] = field(default_factory=dict)
     reach: Reach = Reach()
@@ -53,7 +53,7 @@ class Calibration:
     fit_error: float | None = None
     check_error: float | None = None
     # The share by which the server may be faster or slower than `server`. Intervals come from it.
-    doubt: float = _LEAST_DOUBT
+    uncertainty: float = _LEAST_UNCERTAINTY
     stages: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -78,7 +78,7 @@ def calibrate(record: TargetRecord, rows_of: Callable[[str], pa.Table]) -> Calib
         _reach(fitted, server),
         fit_error,
         check_error,
-        max(_LEAST_DOUBT, fit_error or 0, _UNCHECKED_DOUBT if check_error is None else check_error),
+        max(_LEAST_UNCERTAINTY, fit_error or 0, _UNCHECKED_UNCERTAINTY if check_error is None else check_error),
         tuple(stage.name for stage in fitted),
         tuple(dict.fromkeys([*notes, *(note for stage in fitted for note in stage.assumptions)])),
     )
@@ -104,7 +104,7 @@ def _gather(
     checks = [stage for stage in usable if record.stages[stage.name].purpose == "check"]
     fitted = [stage for stage in usable if stage not in checks]
     if fitted and not any(name.startswith("first_token") for stage in fitted for name in stage.figures):
-        notes.append("no stage has first-token times, so they are inferred from whole runtimes, and are not checked")
+        notes.append("no stage has a TTFT, so TTFT is inferred from end-to-end latency, and is not checked")
     if len(fitted) > _MOST_STAGES:
         notes.append(f"calibrated on {_MOST_STAGES} of its {len(fitted)} stages, the most unlike each other")
         fitted = _most_unlike(fitted)
@@ -119,7 +119,7 @@ def _evidence(
     name: str, stage: StageRecord, rows_of: Callable[[str], pa.Table], most_requests: int, limits: ServerLimits
 ) -> Evidence:
     if stage.shared_prefix > 0:
-        raise Unusable("its prompts shared an opening, which a server may have cached")
+        raise Unusable("its prompts shared a prefix, which a server may have cached")
     rows = rows_of(name) if stage.file else LOAD_ROWS.empty_table()
     if spoilt := why_spoilt(stage, rows):
         raise (Failed if spoilt.kind == "unanswered" else Unusable)(str(spoilt))
@@ -132,7 +132,7 @@ def _evidence(
 
 
 def _most_unlike(stages: list[Evidence]) -> list[Evidence]:
-    """Those with the fullest batch and cache, and then each time the farthest from all that are chosen."""
+    """Farthest-point sampling, starting from the stages with the fullest batch and the fullest KV cache."""
     places = np.log1p(
         [(*stage.peak, stage.traffic.prompt_tokens.mean(), stage.traffic.output_tokens.mean()) for stage in stages]
     )
@@ -166,7 +166,7 @@ def _queued(stage: Evidence) -> bool:
 
 
 def _fit(stages: Sequence[Evidence], stated: ServerLimits) -> tuple[Server, dict[str, Source]]:
-    """Constants and limits in turn, since each is judged with the other."""
+    """Fit the constants and the limits alternately, since each depends on the other."""
     guess = first_guess(stages, widest_seen(stages, stated))
     steady = _without_floods(stages)
     server, _ = improve(steady, guess.server, guess, rounds=2)
@@ -185,7 +185,7 @@ def _fit(stages: Sequence[Evidence], stated: ServerLimits) -> tuple[Server, dict
 
 
 def _without_floods(stages: Sequence[Evidence]) -> Sequence[Evidence]:
-    """The summary of a flood shows the limits. It is slow to play, so other stages give the constants if they can."""
+    """The summary of a flood shows the limits. It is slow to replay, so other stages give the constants if they can."""
     steady = [stage for stage in stages if isinstance(stage, StageRows) or (stage.concurrency or 0) < _FLOOD_USERS]
     return steady if len(steady) >= _STEADY_SHARE * len(stages) else stages
 

@@ -7,25 +7,25 @@ import numpy as np
 from scipy import optimize
 
 from helmeff_ray.analysis.fits.samples import Floats
-from helmeff_ray.serving.calibration.evidence import Evidence, Misses
+from helmeff_ray.serving.calibration.evidence import Evidence, Residuals
 from helmeff_ray.serving.replay import Served
 from helmeff_ray.serving.server import GRAPH_TOKENS, Bounds, Delay, Server, StepTime
 
-# A miss counts by its square up to about this share, and by its size beyond: a stall is not the server's speed.
-_USUAL_MISS = 0.05
-# Of a constant's scale. Smaller nudges would see only which step a request happens to fall in.
+# The scale of the soft L1 loss. Larger residuals count linearly, since a stall says nothing of the server's speed.
+_USUAL_RESIDUAL = 0.05
+# The finite-difference step, in a constant's scale. A smaller one would only see which step a request falls in.
 _NUDGE = 0.06
-# In scales: how far a constant goes from its first guess for the price of one usual miss, and in one round.
+# The width of the prior around the first guess, and the longest move in one round, both in a constant's scale.
 _PRIOR_WIDTH, _MOST_MOVE = 1.0, 1.5
 _LEAST_GAIN = 0.005
-# Settling takes so many rounds, or as many as play this many requests each; and climbs to this multiple of the loss.
-_MOST_SETTLING_ROUNDS, _SETTLING_REQUESTS, _DENT = 10, 15_000, 1.15
+# `settle` runs at most this many rounds and replayed requests, and accepts up to this multiple of the loss.
+_MOST_SETTLING_ROUNDS, _SETTLING_REQUESTS, _MOST_LOSS_RATIO = 10, 15_000, 1.15
 _STEP_COUNT = len(StepTime._fields)
 _FLOORS = [StepTime._fields.index(name) for name in ("small_floor_s", "large_floor_s")]
 # Attention costs as much as the rest of a prefill at roughly this length, in dense models of a few billion weights.
 _ATTENTION_PARITY_TOKENS = 30_000
 _USUAL_FREE_TOKENS = 100
-# Of one token, in a fast tokenizer.
+# The time that a fast tokenizer takes for one token.
 _TOKENIZING_S = 1e-6
 
 
@@ -54,7 +54,7 @@ def first_guess(stages: Sequence[Evidence], bounds: Bounds) -> Guess:
     prompt_token_s = float(np.clip(prompt_token_s, most_prompt_token_s / 10, most_prompt_token_s))
     pair_s = 2 * prompt_token_s / _ATTENTION_PARITY_TOKENS
     free_tokens = min(_USUAL_FREE_TOKENS, base_s / prompt_token_s)
-    step = StepTime(base_s, sequence_s, context_token_s, prompt_token_s, pair_s, crowding=0.5, lookahead=0.5)
+    step = StepTime(base_s, sequence_s, context_token_s, prompt_token_s, pair_s, crowding=0.5, async_scheduling=0.5)
     floor_s = base_s + GRAPH_TOKENS * prompt_token_s
     step_scales = StepTime(
         base_s=base_s,
@@ -66,7 +66,7 @@ def first_guess(stages: Sequence[Evidence], bounds: Bounds) -> Guess:
         crowding=1,
         small_floor_s=floor_s,
         large_floor_s=2 * floor_s,
-        lookahead=2,
+        async_scheduling=2,
     )
     delay_scales = Delay(2 * base_s, max(prompt_token_s / 20, _TOKENIZING_S), most[1], base_s / 2)
     return Guess(Server(step, Delay(base_s / 2), bounds), np.array([*step_scales, *delay_scales]))
@@ -78,13 +78,13 @@ def with_floors(server: Server) -> Server:
     return replace(server, step=server.step._replace(small_floor_s=small_s, large_floor_s=large_s))
 
 
-def loss_of(misses: Misses) -> float:
-    return float(misses.weights @ (np.sqrt(1 + (misses.errors / _USUAL_MISS) ** 2) - 1))
+def loss_of(residuals: Residuals) -> float:
+    return float(residuals.weights @ (np.sqrt(1 + (residuals.errors / _USUAL_RESIDUAL) ** 2) - 1))
 
 
-def misses_of(stages: Sequence[Evidence], server: Server, served: Sequence[Served] | None = None) -> Misses:
+def residuals_of(stages: Sequence[Evidence], server: Server, served: Sequence[Served] | None = None) -> Residuals:
     served = served or [stage.serve(server) for stage in stages]
-    return Misses.joined([stage.misses(server, one) for stage, one in zip(stages, served, strict=True)])
+    return Residuals.joined([stage.residuals(server, one) for stage, one in zip(stages, served, strict=True)])
 
 
 def improve(stages: Sequence[Evidence], start: Server, guess: Guess, rounds: int) -> tuple[Server, float]:
@@ -104,14 +104,14 @@ def improve(stages: Sequence[Evidence], start: Server, guess: Guess, rounds: int
 
 
 def settle(stages: Sequence[Evidence], start: Server, guess: Guess) -> Server:
-    """The loss is rough, since a slight change moves requests to other steps, and a line search stops in any dent.
+    """The loss is rough, since a slight change moves requests to other steps, so a line search stops too early.
 
-    This walks on through the dents, as far as time allows, and gives the middle of where it went.
+    This walks on through the local minima, as far as time allows, and returns the mean of the later points.
     """
     search = _Search(stages, start, guess)
     rounds = min(_MOST_SETTLING_ROUNDS, _SETTLING_REQUESTS // sum(len(stage.traffic) for stage in stages))
     points = [search.start]
-    most_loss = _DENT * search.loss(search.start)
+    most_loss = _MOST_LOSS_RATIO * search.loss(search.start)
     for nudge in np.linspace(2 * _NUDGE, _NUDGE, rounds):
         move = search.move(points[-1], (-nudge, nudge))
         tries = (points[-1] + share * move for share in (1, 0.5, 0.2))
@@ -128,7 +128,7 @@ class _Search:
         self.prior = _point(guess.server, guess)
         self.lowest, self.highest = _limits(guess)
         self.start = np.clip(_point(start, guess), self.lowest, self.highest)
-        # Without floors it stays without: a small one changes nothing.
+        # A floor that starts at 0 stays there, since a small one changes nothing.
         self.highest[_FLOORS] = np.where(self.start[_FLOORS] > 0, np.inf, 0)
 
     def server_at(self, point: Floats) -> Server:
@@ -137,20 +137,20 @@ class _Search:
 
     def loss(self, point: Floats) -> float:
         from_prior = (point - self.prior) / _PRIOR_WIDTH
-        return loss_of(misses_of(self.stages, self.server_at(point))) + float(from_prior @ from_prior) / 2
+        return loss_of(residuals_of(self.stages, self.server_at(point))) + float(from_prior @ from_prior) / 2
 
     def move(self, point: Floats, nudges: tuple[float, float]) -> Floats:
         """Towards the least loss, by the slopes between two nudges of each constant."""
         server = self.server_at(point)
         served = [stage.serve(server) for stage in self.stages]
-        misses = misses_of(self.stages, server, served)
+        residuals = residuals_of(self.stages, server, served)
 
         def errors_at(index: int, value: float) -> Floats:
             if value == point[index]:
-                return misses.errors
+                return residuals.errors
             nudged = self.server_at(np.where(np.arange(len(point)) == index, value, point))
-            # A delay changes no step, so that nothing need be played again.
-            return misses_of(self.stages, nudged, served if index >= _STEP_COUNT else None).errors
+            # A delay changes no step, so that nothing need be replayed again.
+            return residuals_of(self.stages, nudged, served if index >= _STEP_COUNT else None).errors
 
         free = np.flatnonzero(self.highest > self.lowest)
         slopes = []
@@ -160,7 +160,7 @@ class _Search:
             slopes.append((errors_at(index, high) - errors_at(index, low)) / (high - low))
         room = (np.maximum(self.lowest - point, -_MOST_MOVE)[free], np.minimum(self.highest - point, _MOST_MOVE)[free])
         move = np.zeros(len(point))
-        move[free] = _best_move(misses, np.array(slopes).T, (point - self.prior)[free], room)
+        move[free] = _best_move(residuals, np.array(slopes).T, (point - self.prior)[free], room)
         return move
 
 
@@ -170,17 +170,17 @@ def _point(server: Server, guess: Guess) -> Floats:
 
 def _limits(guess: Guess) -> tuple[Floats, Floats]:
     least = StepTime(guess.server.step.base_s / 20)
-    most = StepTime._make([np.inf] * _STEP_COUNT)._replace(crowding=2, lookahead=1)
+    most = StepTime._make([np.inf] * _STEP_COUNT)._replace(crowding=2, async_scheduling=1)
     return np.array([*least, *Delay()]) / guess.scales, np.r_[most, [np.inf] * len(Delay._fields)] / guess.scales
 
 
-def _best_move(misses: Misses, slopes: Floats, from_prior: Floats, room: tuple[Floats, Floats]) -> Floats:
-    """The least loss if the misses were linear in the constants, by reweighted least squares."""
+def _best_move(residuals: Residuals, slopes: Floats, from_prior: Floats, room: tuple[Floats, Floats]) -> Floats:
+    """The least loss if the residuals were linear in the constants, by reweighted least squares."""
     move = np.zeros(len(from_prior))
     for _ in range(12):
-        errors = (misses.errors + slopes @ move) / _USUAL_MISS
-        roots = np.sqrt(misses.weights / np.sqrt(1 + errors**2)) / _USUAL_MISS
+        errors = (residuals.errors + slopes @ move) / _USUAL_RESIDUAL
+        roots = np.sqrt(residuals.weights / np.sqrt(1 + errors**2)) / _USUAL_RESIDUAL
         design = np.r_[slopes * roots[:, None], np.eye(len(move)) / _PRIOR_WIDTH]
-        wanted = -np.r_[misses.errors * roots, from_prior / _PRIOR_WIDTH]
+        wanted = -np.r_[residuals.errors * roots, from_prior / _PRIOR_WIDTH]
         move = optimize.lsq_linear(design, wanted, bounds=room, method="bvls").x
     return move

@@ -26,29 +26,29 @@ class Failed(Unusable):
     """The server did not answer its requests."""
 
 
-class Misses(NamedTuple):
+class Residuals(NamedTuple):
     """Logarithms of simulated over measured, and how many observations each counts for."""
 
     errors: Floats
     weights: Floats
 
     @classmethod
-    def between(cls, simulated: Floats, measured: Floats, most_weight: float) -> "Misses":
+    def between(cls, simulated: Floats, measured: Floats, most_weight: float) -> "Residuals":
         """Neighbouring requests err together, so that all of a kind count for at most `most_weight`."""
         ratios = np.maximum(np.nan_to_num(simulated), _INSTANT_S) / np.maximum(measured, _INSTANT_S)
         return cls(np.log(ratios), np.full(len(ratios), min(1, most_weight / max(len(ratios), 1))))
 
-    def pooled(self, by: Floats) -> "Misses":
-        """Means over neighbours in `by`. Where in a step a request arrives is chance, and averages out."""
+    def pooled(self, by: Floats) -> "Residuals":
+        """Means over neighbours in `by`. Where in a step a request arrives is random, and averages out."""
         groups = round(self.weights.sum())
         if groups >= len(self.errors):
             return self
         starts = np.arange(groups) * len(self.errors) // groups
         sums = np.add.reduceat(self.errors[np.argsort(by, kind="stable")], starts)
-        return Misses(sums / np.diff(np.r_[starts, len(self.errors)]), np.ones(groups))
+        return Residuals(sums / np.diff(np.r_[starts, len(self.errors)]), np.ones(groups))
 
     @classmethod
-    def joined(cls, parts: list["Misses"]) -> "Misses":
+    def joined(cls, parts: list["Residuals"]) -> "Residuals":
         return cls(np.concatenate([part.errors for part in parts]), np.concatenate([part.weights for part in parts]))
 
 
@@ -59,7 +59,7 @@ class Peak(NamedTuple):
 
 class Evidence(ABC):
     name: str
-    # Played to stand for the stage.
+    # The requests that are replayed to stand for the stage.
     traffic: Workload
     concurrency: int | None
     # As measured, under the keys of a stage's summary.
@@ -67,14 +67,14 @@ class Evidence(ABC):
     peak: Peak
     # For a first guess. A row: mean step time, and a step's mean sequences, context and prompt tokens.
     mean_steps: Floats
-    # What had to be supposed about it.
+    # What had to be assumed about it.
     assumptions: list[str]
 
     def serve(self, server: Server) -> Served:
         return serve(server, self.traffic, self.concurrency)
 
     @abstractmethod
-    def misses(self, server: Server, served: Served) -> Misses: ...
+    def residuals(self, server: Server, served: Served) -> Residuals: ...
 
     @abstractmethod
     def simulated_figures(self, server: Server, served: Served) -> dict[str, float]: ...
@@ -90,8 +90,8 @@ def figures_of(requests: Requests, chosen: np.ndarray) -> dict[str, float]:
     figures: dict[str, float] = {}
     waits = {"first_token": requests.first_token_s, "token": requests.token_s, "runtime": requests.runtime_s}
     for name, all_times in waits.items():
-        times = np.sort(all_times[chosen & ~np.isnan(all_times)])
+        times = all_times[chosen & ~np.isnan(all_times)]
         if len(times):
-            middle, high = np.interp(np.array([0.5, 0.95]) * (len(times) - 1), np.arange(len(times)), times)
+            middle, high = np.quantile(times, [0.5, 0.95])
             figures |= {f"{name}_p50_s": middle, f"{name}_p95_s": high, f"{name}_mean_s": times.mean()}
     return {name: float(value) for name, value in figures.items() if value > 0}

@@ -1,4 +1,4 @@
-"""The limits that nobody stated. One is found where the simulator fits the stages clearly worse without it."""
+"""Infer the engine limits that nobody stated. A limit is found if the simulator fits clearly worse without it."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from helmeff_ray.serving.calibration.constants import Guess, improve, loss_of, misses_of
+from helmeff_ray.serving.calibration.constants import Guess, improve, loss_of, residuals_of
 from helmeff_ray.serving.calibration.evidence import Evidence
 from helmeff_ray.serving.server import Bounds, Server
 from helmeff_ray.store.manifest import ServerLimits
@@ -17,14 +17,14 @@ Source = Literal["stated", "found", "assumed", "not reached"]
 # vLLM's default for a server on its larger cards.
 _USUAL_STEP_TOKENS = 8192
 _STEP_TOKENS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
-# Times the peak that was measured, which counts preempted requests as running, and misses those being read.
+# Multiples of the measured peak, which counts preempted requests as running and leaves out those in prefill.
 _AROUND_A_PEAK = (0.7, 0.8, 0.86, 0.92, 0.96, 1.0, 1.03, 1.07, 1.15)
 # A loss is clearly worse by this much, and by this share of the stages that the limit touches.
 _CLEAR_LOSS, _CLEAR_SHARE = 8.0, 0.1
 
 
 def widest_seen(stages: Sequence[Evidence], stated: ServerLimits) -> Bounds:
-    """To begin with. A limit at the measured peak is about right if there was one, and does little if not."""
+    """The search starts here. A limit at the measured peak is about right if there was one, and does little if not."""
     longest = max(int((stage.traffic.prompt_tokens + stage.traffic.output_tokens).max()) for stage in stages)
     sequences = math.ceil(max(stage.peak.sequences for stage in stages))
     kv_tokens = math.ceil(max(stage.peak.kv_tokens for stage in stages))
@@ -59,7 +59,7 @@ def confirm_limits(
         if source != "found" or getattr(server.bounds, name) == usual:
             continue
         without, _ = improve(stages, _with(server, name, usual), guess, rounds=2)
-        loss, loss_without = (loss_of(misses_of(stages, one)) for one in (server, without))
+        loss, loss_without = (loss_of(residuals_of(stages, one)) for one in (server, without))
         if not is_clearly_less(loss, loss_without):
             server, confirmed[name] = without, "assumed" if name == "step_tokens" else "not reached"
     return server, confirmed
@@ -80,11 +80,11 @@ def _losses(stages: Sequence[Evidence], server: Server, name: str, values: Seque
     touched = [
         stage for stage in stages if any(getattr(usage, used[name]) > min(values) for usage in stage.serve(free).usages)
     ]
-    return {value: loss_of(misses_of(touched, _with(server, name, value))) if touched else 0.0 for value in values}
+    return {value: loss_of(residuals_of(touched, _with(server, name, value))) if touched else 0.0 for value in values}
 
 
 def _as_good(losses: dict[float, float]) -> list[float]:
-    """The best first."""
+    """The values that are not clearly worse than the best one, which comes first."""
     best = min(losses.values())
     good = [value for value, loss in losses.items() if not is_clearly_less(best, loss)]
     return sorted(good, key=losses.__getitem__)

@@ -1,4 +1,4 @@
-"""A stage of which every request is known. The simulator plays the same requests at the same times."""
+"""A stage of which every request is known. The simulator replays the same requests at the same times."""
 
 import math
 
@@ -13,8 +13,8 @@ from helmeff_ray.serving.calibration.evidence import (
     MOST_CACHED_SHARE,
     Evidence,
     Failed,
-    Misses,
     Peak,
+    Residuals,
     Unusable,
     figures_of,
 )
@@ -27,10 +27,10 @@ from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.sweep.measurement import Status
 from helmeff_ray.sweep.traffic import Workload
 
-# These held the server until they failed, and so are played. Other failures never ran.
+# These held the server until they failed, and so are replayed. Other failures never ran.
 _RAN = (Status.OK, Status.TIMEOUT, Status.CUT, Status.INTERRUPTED)
 _MOST_FAILED_SHARE = 0.1
-# How many observations a stage's first tokens, its token times, its windows and its percentiles each count for.
+# How many observations a stage's TTFTs, its TPOTs, its windows and its percentiles each count for.
 _REQUESTS_WEIGHT, _WINDOWS_WEIGHT, _FIGURES_WEIGHT = 12, 24, 12
 _LEAST_FOR_PERCENTILES, _LEAST_FOR_SCATTER = 40, 10
 _SCATTER_WEIGHT = 3
@@ -38,7 +38,7 @@ _MOST_EXACTNESS = 4
 _DRAIN_SPANS = 24
 # Rounding may put a user's next request this long before the end of the last.
 _HANDOVER_S = 1e-4
-# Those that came while the scored requests ran are played too, up to this many times as many.
+# Those that came while the scored requests ran are replayed too, up to this many times as many.
 _MOST_BYSTANDERS = 4
 _MOST_MEAN_STEPS, _MOST_MOMENTS = 40, 1000
 
@@ -97,7 +97,7 @@ class StageRows(Evidence):
         chosen = late[distinct][:: max(len(distinct) // _DRAIN_SPANS, 3)]
         return chosen if (np.diff(ended_at[chosen]) > 0).all() else chosen[:0]
 
-    def misses(self, server: Server, served: Served) -> Misses:
+    def residuals(self, server: Server, served: Served) -> Residuals:
         measured, typical = self.measured, served.as_seen(server.delay._replace(scatter_s=0))
         unstreamed = self.scored & ~self.streamed
         spans = (np.diff((one.arrival_s + one.runtime_s)[self.drain]) for one in (typical, measured))
@@ -106,38 +106,38 @@ class StageRows(Evidence):
             self._of_requests(typical.first_token_s, measured.first_token_s, self.streamed, measured.prompt_tokens),
             self._of_requests(typical.token_s, measured.token_s, self.decoded, measured.arrival_s),
             self._of_requests(typical.runtime_s, measured.runtime_s, unstreamed, measured.prompt_tokens),
-            Misses.between(next(spans), next(spans), _WINDOWS_WEIGHT),
-            Misses.between(predicted_s, np.array([window.seconds for window in self.windows]), _WINDOWS_WEIGHT),
+            Residuals.between(next(spans), next(spans), _WINDOWS_WEIGHT),
+            Residuals.between(predicted_s, np.array([window.seconds for window in self.windows]), _WINDOWS_WEIGHT),
         ]
         if (waiting := self.kept_waiting).any():
-            errors, weights = Misses.between(
+            errors, weights = Residuals.between(
                 typical.first_token_s[waiting], measured.runtime_s[waiting], _REQUESTS_WEIGHT
             )
-            parts.append(Misses(np.minimum(errors, 0), weights))
+            parts.append(Residuals(np.minimum(errors, 0), weights))
         if not self.is_burst and self.scored.sum() >= _LEAST_FOR_PERCENTILES:
             simulated = self.simulated_figures(server, served)
             pairs = np.array([(simulated.get(name, 0), self.figures[name]) for name in JUDGED if name in self.figures])
             if len(pairs):
-                errors, weights = Misses.between(pairs[:, 0], pairs[:, 1], len(pairs))
-                parts.append(Misses(errors, weights * _FIGURES_WEIGHT / len(pairs)))
+                errors, weights = Residuals.between(pairs[:, 0], pairs[:, 1], len(pairs))
+                parts.append(Residuals(errors, weights * _FIGURES_WEIGHT / len(pairs)))
         if not self.is_burst and self.alone.sum() >= _LEAST_FOR_SCATTER:
             parts.append(self._of_scatter(typical, server.delay.scatter_s))
-        return Misses.joined(parts)
+        return Residuals.joined(parts)
 
-    def _of_scatter(self, typical: Requests, scatter_s: float) -> Misses:
+    def _of_scatter(self, typical: Requests, scatter_s: float) -> Residuals:
         """Requests that met no other show it directly. In an exponential, these percentiles are log(5) scales apart."""
         first_token_s = self.measured.first_token_s[self.alone]
         middle, high = np.percentile(first_token_s - np.nan_to_num(typical.first_token_s[self.alone]), [50, 90])
         error = (scatter_s * math.log(5) - (high - middle)) / np.median(first_token_s)
-        return Misses(np.array([error]), np.array([_SCATTER_WEIGHT]))
+        return Residuals(np.array([error]), np.array([_SCATTER_WEIGHT]))
 
-    def _of_requests(self, simulated: Floats, measured: Floats, chosen: np.ndarray, alike_by: Floats) -> Misses:
+    def _of_requests(self, simulated: Floats, measured: Floats, chosen: np.ndarray, alike_by: Floats) -> Residuals:
         if not self.is_burst:
-            return Misses.between(simulated[chosen], measured[chosen], _REQUESTS_WEIGHT).pooled(alike_by[chosen])
+            return Residuals.between(simulated[chosen], measured[chosen], _REQUESTS_WEIGHT).pooled(alike_by[chosen])
         # Requests that began in one step say the same thing, but a time that spans many steps is the more exact.
         weight = min(_REQUESTS_WEIGHT, self.admitting_steps / 2)
-        errors, weights = Misses.between(simulated[chosen], measured[chosen], weight)
-        return Misses(errors * min(math.sqrt(self.admitting_steps), _MOST_EXACTNESS), weights)
+        errors, weights = Residuals.between(simulated[chosen], measured[chosen], weight)
+        return Residuals(errors * min(math.sqrt(self.admitting_steps), _MOST_EXACTNESS), weights)
 
     def simulated_figures(self, server: Server, served: Served) -> dict[str, float]:
         return figures_of(served.as_seen(server.delay), self.scored)

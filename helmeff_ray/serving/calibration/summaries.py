@@ -1,4 +1,4 @@
-"""A stage of which only a summary is known. The simulator plays traffic that is made up to match it."""
+"""A stage of which only a summary is known. The simulator replays traffic that is made up to match it."""
 
 import math
 
@@ -9,8 +9,8 @@ from helmeff_ray.serving.calibration.evidence import (
     CACHED,
     MOST_CACHED_SHARE,
     Evidence,
-    Misses,
     Peak,
+    Residuals,
     Unusable,
     figures_of,
 )
@@ -20,7 +20,7 @@ from helmeff_ray.serving.stage_checks import BUFFERED, is_buffered
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.sweep.traffic import Workload
 
-# In lifetimes of a request: the time to fill the batch, and that for which the last scored request needs company.
+# In end-to-end latencies: how long the batch takes to fill, and how long it must stay full after the scored requests.
 _FILLING, _TRAILING = 2.0, 1.3
 _SCORED_REQUESTS, _MOST_REQUESTS = 150, 6000
 # How many observations a figure counts for. They are few, since the stages of one shape err together.
@@ -33,7 +33,7 @@ _WEIGHTS = {
 }
 # Equal outputs would keep users in lockstep, which no server does for long.
 _LEAST_OUTPUT_SPREAD = 0.05
-# The batch of a stage at a rate wanders this far above its mean. That of users cannot.
+# In an open loop, the running batch size peaks this far above its mean. In a closed loop it cannot.
 _PEAK_OVER_MEAN = 1.5
 _KEPT_UP_SHARE = 0.75
 
@@ -69,7 +69,7 @@ class StageSummary(Evidence):
         self.seconds = min(stage_s, needed_s)
         count = max(round(rate * self.seconds), 1) + (self.concurrency or 0)
         if count > _MOST_REQUESTS:
-            raise Unusable(f"it had too many requests in flight to be played in a fit ({rate * lifetime_s:,.0f})")
+            raise Unusable(f"it had too many requests in flight to be replayed in a fit ({rate * lifetime_s:,.0f})")
         self.filled, self.trailing = round(rate * _FILLING * lifetime_s), round(rate * _TRAILING * lifetime_s)
         self.traffic = self._traffic(summary, count, rate, record.arrivals == "constant")
 
@@ -95,14 +95,14 @@ class StageSummary(Evidence):
         return {key: summary[key] for key in weights}, np.array(list(weights.values()), float)
 
     def _traffic(self, summary: dict[str, float], count: int, rate: float, constant: bool) -> Workload:
-        chance = np.random.default_rng(0)
+        rng = np.random.default_rng(0)
         output_std = max(summary.get("output_tokens_std", 0), _LEAST_OUTPUT_SPREAD * summary["output_tokens"])
-        prompts = _lengths(summary["prompt_tokens"], summary.get("prompt_tokens_std", 0), count, chance)
-        outputs = _lengths(summary["output_tokens"], output_std, count, chance)
+        prompts = _lengths(summary["prompt_tokens"], summary.get("prompt_tokens_std", 0), count, rng)
+        outputs = _lengths(summary["output_tokens"], output_std, count, rng)
         if self.concurrency:
             return Workload(prompts, outputs)
         # Exponential gaps in their exact mix: so short a stage would otherwise be much calmer or wilder by chance.
-        gaps = np.ones(count) if constant else -np.log(_even_shares(count, chance))
+        gaps = np.ones(count) if constant else -np.log(_even_shares(count, rng))
         return Workload(prompts, outputs, np.cumsum(gaps) / rate)
 
     def simulated_figures(self, server: Server, served: Served) -> dict[str, float]:
@@ -115,33 +115,33 @@ class StageSummary(Evidence):
             scored = in_time if in_time.any() else requests.ok
         return figures_of(requests, scored)
 
-    def misses(self, server: Server, served: Served) -> Misses:
+    def residuals(self, server: Server, served: Served) -> Residuals:
         simulated = self.simulated_figures(server, served)
         pairs = np.array([(simulated.get(key, 0), measured) for key, measured in self.figures.items()])
-        return Misses(Misses.between(pairs[:, 0], pairs[:, 1], len(pairs)).errors, self.weights)
+        return Residuals(Residuals.between(pairs[:, 0], pairs[:, 1], len(pairs)).errors, self.weights)
 
 
 def _typical_times(summary: dict[str, float]) -> tuple[float, float]:
-    """Of a token after the first, and of a whole request."""
+    """The typical TPOT and end-to-end latency."""
     first_s, token_s, runtime_s = (
         summary.get(f"{name}_p50_s") or summary.get(f"{name}_mean_s", 0) for name in ("first_token", "token", "runtime")
     )
     later_tokens = max(summary["output_tokens"] - 1, 1)
     token_s = token_s or (runtime_s - first_s) / later_tokens
     if token_s <= 0:
-        raise Unusable("its summary has no time per token and no runtime")
+        raise Unusable("its summary has no TPOT and no end-to-end latency")
     return token_s, runtime_s or first_s + token_s * later_tokens
 
 
-def _even_shares(count: int, chance: np.random.Generator, block: int = 50) -> np.ndarray:
+def _even_shares(count: int, rng: np.random.Generator, block: int = 50) -> np.ndarray:
     """Between 0 and 1, evenly spread within each block."""
-    blocks = [chance.permutation(block) + 0.5 for _ in range(count // block + 1)]
+    blocks = [rng.permutation(block) + 0.5 for _ in range(count // block + 1)]
     return np.concatenate(blocks)[:count] / block
 
 
-def _lengths(mean: float, std: float, count: int, chance: np.random.Generator) -> np.ndarray:
+def _lengths(mean: float, std: float, count: int, rng: np.random.Generator) -> np.ndarray:
     """Uniform, as load tools draw them; or gamma, where so wide a uniform would reach below zero."""
-    shares = _even_shares(count, chance)
+    shares = _even_shares(count, rng)
     if (half_width := math.sqrt(3) * std) < mean:
         lengths = mean + half_width * (2 * shares - 1)
     else:

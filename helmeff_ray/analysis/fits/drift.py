@@ -1,8 +1,8 @@
-"""How a machine's speed wandered during a run, read from the repeats of its cells.
+"""How a machine's speed drifted during a run, read from the repeats of its cells.
 
 The run is cut into stretches, each with a speed of its own. The speeds are taken to stray about the machine's usual
 one, and to forget their past over some time (an Ornstein-Uhlenbeck process). A run shows neither that time nor
-the size of the straying well, so every value of both counts by its likelihood. Fast wander averages out. Slow wander
+the size of the straying well, so every value of both counts by its likelihood. Fast drift averages out. Slow drift
 does not: the whole run may have been on one side of the usual speed.
 """
 
@@ -12,32 +12,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Every constant here is a judgement, checked by `python -m benchmarks.intervals wander`.
-# Fewer repeats than this cannot tell wander from noise.
+# Fewer repeats than this cannot tell drift from noise.
 _LEAST_REPEATS = 8
 # Enough stretches to follow the speed, each with enough trials to show it.
 _MOST_STRETCHES = 32
 _TRIALS_PER_STRETCH = 2
-# The times over which speed may forget its past, in runs. A run cannot tell slower wander from the last of these.
+# The times over which speed may forget its past, in runs. A run cannot tell slower drift from the last of these.
 _MEMORIES = np.geomspace(1 / 64, 8, 9)
 # The variances that speed may have, as multiples of one trial's noise: from unnoticeable to a nearly noiseless clock.
 _VARIANCE_RATIOS = np.geomspace(0.01, 1e5, 36)
-# Wander must explain the repeats this many times better than a steady machine does.
+# Drift must explain the repeats this many times better than a steady machine does.
 _LEAST_EVIDENCE = 3.0
 # The least standard deviation of the run's mean speed, as a share of the change from its first part to its last.
 _TREND_SHARE = 0.55
 # The share of the explanations' weight that is left out of the covariance.
 _WILDEST_SHARE = 0.25
-# Drift is the range of speed over this many parts of the run, so that one short dip does not count in full.
+# Its extent is the range of speed over this many parts of the run, so that one short dip does not count in full.
 _DRIFT_PARTS = 5
 
 
-class Wander(NamedTuple):
+class Drift(NamedTuple):
     # The share of each cell's trials (rows) that fell in each stretch of the run (columns).
     shares: NDArray[np.float64]
     # Of the stretches' log speeds, about the machine's usual speed.
     covariance: NDArray[np.float64]
     # From the slowest part of the run to the fastest, relative.
-    drift: float
+    extent: float
 
 
 class _Repeats(NamedTuple):
@@ -57,7 +57,7 @@ class _Explanations(NamedTuple):
     speeds: NDArray[np.float64]
 
 
-def wander_of(cell: NDArray[np.intp], order: NDArray[np.intp], deviation: NDArray[np.float64]) -> Wander | None:
+def drift_of(cell: NDArray[np.intp], order: NDArray[np.intp], deviation: NDArray[np.float64]) -> Drift | None:
     """From each trial's cell, place in the run and log deviation from its cell. None if the machine looks steady."""
     trials_of_cell = np.bincount(cell)
     repeat_count = len(cell) - len(trials_of_cell)
@@ -95,7 +95,7 @@ def wander_of(cell: NDArray[np.intp], order: NDArray[np.intp], deviation: NDArra
     # Under a trend, as from heat, the usual speed may be the first or the last, and the interval must reach both.
     trend_variance = (_TREND_SHARE * (parts[-1] - parts[0])) ** 2
     covariance += max(0.0, trend_variance - covariance.mean())
-    return Wander(shares, covariance, drift=float(np.expm1(np.ptp(parts))))
+    return Drift(shares, covariance, extent=float(np.expm1(np.ptp(parts))))
 
 
 def _without_wildest(weights: NDArray[np.float64], errors: NDArray[np.float64]) -> NDArray[np.float64]:
