@@ -76,7 +76,7 @@ class Price(Section):
 
     def usd_per_token(self, prompt_tokens: Any) -> NDArray[np.float64]:
         """The input, output, cached-input and cache-write rates of the tier that each prompt length falls in."""
-        table = np.array([self._per_million(rates) for rates in (self, *(self.tiers or ()))]) / 1e6
+        table = np.array([self._per_million(self), *map(self._per_million, self.tiers or ())]) / 1e6
         if not self.tiers:
             return table[0]
         return table.T[:, np.searchsorted([tier.above_prompt_tokens for tier in self.tiers], prompt_tokens)]
