@@ -13,7 +13,7 @@ import numpy as np
 import helmeff_ray
 from helmeff_ray.analysis.columns import floats
 from helmeff_ray.analysis.models.model_file import fit_run
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 
 GRID = ["grid.prompt_tokens=[8,16,32,48,64,96,128,192]", "grid.output_tokens=[1,2,4,8,16]", "sampling.repeats=10"]
 
@@ -26,7 +26,7 @@ def main(words):
             helmeff_ray.run(
                 *GRID, "cluster.executor=local", *words, f"sampling={policy}", f"seed={seed}", f"run_dir={run}"
             )
-            trials, (model,) = read_trials(run), fit_run(run)
+            trials, (model,) = Run.open(run).trials(), fit_run(Run.open(run))
         if cells is None:
             cells = np.unique([floats(trials, "prompt_tokens"), floats(trials, "output_tokens")], axis=1)
         answers[policy].append(model.predict(*cells).runtime_s)

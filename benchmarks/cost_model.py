@@ -17,7 +17,7 @@ import pyarrow.csv
 import helmeff_ray
 from helmeff_ray.analysis.models.cost_model import NoAnswer
 from helmeff_ray.analysis.models.model_file import fit_run, load_models
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from tests.support import known, reference
 from tests.support.commands import finish, peak_memory_mib, start
 
@@ -34,14 +34,14 @@ def adaptive(folder):
     for noise in (0, 0.03):
         for seed in range(3):
             spent, paper, errors, trials = 0, 0, [], 0
-            for target in (model.target for model in load_models(source)):
+            for target in (model.target for model in load_models(Run.open(source))):
                 run = folder / f"{target}-{noise}-{seed}"
                 replay = [f"model.replay.{word}" for word in (f"source={source}", f"target={target}", f"noise={noise}")]
                 helmeff_ray.run("+sweep=replay", "sampling=adaptive", *replay, f"seed={seed}", f"run_dir={run}")
-                cells, rows = reference.cells_of(source, target), read_trials(run)
+                cells, rows = reference.cells_of(source, target), Run.open(run).trials()
                 spent, trials = spent + pc.sum(rows["runtime_s"]).as_py(), trials + len(rows)
                 paper += 60 * cells[2].sum()
-                errors += list(errors_on(load_models(run)[0], *cells))
+                errors += list(errors_on(load_models(Run.open(run))[0], *cells))
             print(
                 f"replayed, {noise:.0%} noise added, seed {seed}: 1/{paper / spent:.0f} of the paper's time, {trials} "
                 f"trials, mean error {np.mean(errors):.2%}, 95th percentile {np.quantile(errors, 0.95):.2%}"
@@ -51,10 +51,10 @@ def adaptive(folder):
 def lengths(folder):
     source = reference.import_a100(folder / "a100")
     grid = pc.field("prompt_tokens").isin(HELM_PROMPTS) & pc.field("output_tokens").isin(HELM_OUTPUTS)
-    run = reference.refit(read_trials(source).filter(grid), folder / "grid")
+    run = reference.refit(Run.open(source).trials().filter(grid), folder / "grid")
     for method in ("default", "helm"):
         errors, inside = [], []
-        for model in fit_run(run, method):
+        for model in fit_run(Run.open(run), method):
             prompt, output, runtime = reference.cells_of(source, model.target)
             others = ~np.isin(prompt, HELM_PROMPTS)
             answer = model.predict(prompt[others], output[others])
@@ -66,9 +66,12 @@ def lengths(folder):
 
 
 def batches(folder):
-    trials = read_trials(reference.import_vllm_table(folder / "table"))
+    trials = Run.open(reference.import_vllm_table(folder / "table")).trials()
     left_out = (pc.field("prompt_tokens") == 512) | (pc.field("batch_size") == 32)
-    models = {model.target: model for model in load_models(reference.refit(trials.filter(~left_out), folder / "rest"))}
+    models = {
+        model.target: model
+        for model in load_models(Run.open(reference.refit(trials.filter(~left_out), folder / "rest")))
+    }
     errors, inside, refused = [], [], 0
     for row in trials.filter(left_out).to_pylist():
         try:

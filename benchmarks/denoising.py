@@ -15,7 +15,7 @@ import pyarrow as pa
 
 import helmeff_ray
 from helmeff_ray.analysis.models.model_file import fit_run
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from tests.support import reference
 from tests.support.provider import Provider
 from tests.support.virtual_provider import VirtualProvider, as_imported, curved, fitted, idle, on_grid, sampled, score
@@ -88,8 +88,10 @@ def on_loopback(seed, method, *words):
             providers[name] = stack.enter_context(server)
         entries = [word for name, provider in providers.items() for word in provider.words(name=name)[1:]]
         helmeff_ray.run("+sweep=api", "~model.api", *entries, *words, f"run_dir={run}")
-        scores = {model.target: [score(model, providers[model.target].runtime_s)] for model in fit_run(run, method)}
-        requests = np.unique(read_trials(run, ["target"])["target"], return_counts=True)[1]
+        scores = {
+            model.target: [score(model, providers[model.target].runtime_s)] for model in fit_run(Run.open(run), method)
+        }
+        requests = np.unique(Run.open(run).trials(["target"])["target"], return_counts=True)[1]
     report(f"{method} method", scores, requests)
 
 

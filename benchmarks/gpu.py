@@ -25,7 +25,7 @@ from helmeff_ray.backends.machine import this_machine
 from helmeff_ray.config.load import load_config
 from helmeff_ray.errors import InputError
 from helmeff_ray.registry import require_installed
-from helmeff_ray.store.manifest import read_manifest
+from helmeff_ray.store.run import Run
 from helmeff_ray.sweep.cells import grid_cells
 
 CONTEXT = 512
@@ -72,10 +72,10 @@ class Sweeps:
         (outcome, *_) = helmeff_ray.run(*words, *self._words, f"run_dir={run_dir}").to_pylist()
         if outcome["state"] != "done":
             sys.exit(f"{outcome['target']}: {outcome['error']}")
-        (model,) = load_models(run_dir)
+        (model,) = load_models(Run.open(run_dir))
         if model.caveat:
             print(f"{model.target} on {model.backend}: {model.caveat}")
-        return model, read_manifest(run_dir).targets[model.target].loads[-1]
+        return model, Run.open(run_dir).manifest.targets[model.target].loads[-1]
 
     def decode(self, *words):
         """The cost model, and its TPOT."""

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.load_data import REFERENCE, h200
-from helmeff_ray.store.manifest import StageRecord, read_manifest
+from helmeff_ray.store.manifest import StageRecord
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.stages import write_stage
 
 STAGE_SECONDS = 20
@@ -27,7 +28,7 @@ def main(out):
     (out / "trials").mkdir(parents=True)
     for part in (source / "trials").iterdir():
         shutil.copyfile(part, out / "trials" / part.name)
-    manifest = read_manifest(source)
+    manifest = Run.open(source).manifest
     ((name, target),) = manifest.targets.items()
     stages, target.limits = h200(step_times=True)
     for stage, rows in stages.items():

@@ -21,7 +21,7 @@ from helmeff_ray.analysis.fits.idealized import fit_idealized
 from helmeff_ray.analysis.fits.samples import Samples, TooLittleData, summarize
 from helmeff_ray.analysis.models.cost_model import NoAnswer
 from helmeff_ray.analysis.models.model_file import load_models
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from tests.support import devices, reference
 from tests.support.devices import Score
 
@@ -88,7 +88,7 @@ def _score_against(fitted: Samples, truth: Samples, score: Score) -> None:
 
 
 def _h200_samples(run: Path) -> list[Samples]:
-    alone = good_trials(read_trials(run)).filter(pc.field("batch_size") == 1)
+    alone = good_trials(Run.open(run).trials()).filter(pc.field("batch_size") == 1)
     return [samples_of(rows) for _, rows in split_by(alone, "target")]
 
 
@@ -109,12 +109,12 @@ def _h200() -> Scores:
 
 
 def _vllm_table(folder: Path) -> Scores:
-    trials = read_trials(reference.import_vllm_table(folder / "table"))
+    trials = Run.open(reference.import_vllm_table(folder / "table")).trials()
     for column, values in (("prompt_tokens", (256, 512, 1024)), ("batch_size", (16, 32))):
         score = Score()
         for value in values:
             rest = reference.refit(trials.filter(pc.field(column) != value), folder / f"{column}{value}")
-            models = {model.target: model for model in load_models(rest)}
+            models = {model.target: model for model in load_models(Run.open(rest))}
             for row in trials.filter(pc.field(column) == value).to_pylist():
                 request = np.array([float(row["prompt_tokens"])]), np.array([float(row["output_tokens"])])
                 try:

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.writer import RunWriter
 from tests.support.commands import ROOT, helmeff
 
@@ -28,7 +28,7 @@ def status_s(run):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         run = shutil.copytree(ROOT / "results/example", Path(folder, "run"))
-        small_s, rows = status_s(run), read_trials(run).slice(10, 10)
+        small_s, rows = status_s(run), Run.open(run).trials().slice(10, 10)
         with RunWriter(run) as writer:
             for _ in range(PARTS):
                 writer.write_part(rows)

@@ -13,9 +13,9 @@ from helmeff_ray.config.schema import Budget, Cluster, Grid, Model, Sampling
 from helmeff_ray.config.score import Score
 from helmeff_ray.config.slurm import Slurm
 from helmeff_ray.resources import config_groups
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.store.stages import LOAD_ROWS
-from helmeff_ray.store.trials import read_trials
 from tests.support.commands import ROOT, manifest, rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -70,7 +70,7 @@ def test_every_key_and_column_is_documented_and_every_link_leads_somewhere():
 
 def test_format_version_1_opens_whole(beside_the_example):
     assert manifest(beside_the_example)["format_version"] == 1
-    assert len(rows(beside_the_example)) == len(read_trials(beside_the_example)) == 54
+    assert len(rows(beside_the_example)) == len(Run.open(beside_the_example).trials()) == 54
     request = {"prompt_tokens": 64, "output_tokens": 12}
     (stored,) = helmeff_ray.predict(beside_the_example, **request).to_pylist()
     helmeff_ray.fit(beside_the_example)

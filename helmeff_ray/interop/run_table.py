@@ -16,7 +16,7 @@ from helmeff_ray.config.prices import Price
 from helmeff_ray.interop.helm.own_suite import NOTES_FILE, helm_model_of, read_notes, suite_folder
 from helmeff_ray.masking import masked
 from helmeff_ray.serving.stage_checks import judge
-from helmeff_ray.serving.stage_summary import Limits
+from helmeff_ray.serving.stage_summary import SLO
 from helmeff_ray.store.files import read_json, write_json
 from helmeff_ray.store.manifest import Origin, StageRecord, TargetRecord
 from helmeff_ray.store.run import Run
@@ -73,7 +73,7 @@ def tables_of(run: Run, trials: pa.Table) -> tuple[dict[str, pa.Table], RunRecor
 
 
 def _stage_row(stage: StageRecord, rows: pa.Table) -> dict[str, Any]:
-    figures = judge(stage, rows, Limits()).figures
+    figures = judge(stage, rows, SLO()).figures
     figures.pop("share_within_limits", None)
     return {key: getattr(stage, key) for key in _ASKED} | figures | {STAGE_RECORD: stage.model_dump_json()}
 

@@ -13,7 +13,7 @@ from helmeff_ray import units
 from helmeff_ray.interop.imported import ImportedStage
 from helmeff_ray.serving.calibration.calibrate import calibrate
 from helmeff_ray.serving.stage_checks import why_spoilt
-from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.serving.stage_summary import SLO, Requests, summarize
 from helmeff_ray.store.manifest import ServerLimits, TargetRecord
 from helmeff_ray.store.schema import SUCCEEDED
 
@@ -54,7 +54,7 @@ def _shows_the_server(stage: ImportedStage) -> bool:
 def _figures(name: str, stage: ImportedStage) -> dict[str, Any]:
     requests, record = Requests.of(stage.rows), stage.record
     rate = record.rate if record.is_open_loop else None
-    return summarize(requests, Limits(), record.is_open_loop) | {
+    return summarize(requests, SLO(), record.is_open_loop) | {
         "name": name,
         "kind": (record.arrivals, record.purpose == "probe" and name, record.shared_prefix),
         "load": np.array(

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from helmeff_ray.config.prices import Price, TokenPrice, Training
+from helmeff_ray.config.prices import Price, PriceByToken, Training
 from helmeff_ray.store.files import write_atomically
 from helmeff_ray.store.schema import scale_caveat
 from helmeff_ray.sweep.anatomy import Anatomy
@@ -114,7 +114,7 @@ class TargetRecord(Record):
     caveat: str | None = None
     # Why it runs eagerly, though CUDA graphs were wanted.
     graph_failure: str | None = None
-    price: TokenPrice | None = None
+    price: PriceByToken | None = None
     training: Training | None = None
     anatomy: Anatomy | None = None
     helm_name: str | None = None

@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import yaml
+from pydantic import TypeAdapter
 
 from helmeff_ray.config.load_test import LoadTest
-from helmeff_ray.config.prices import Price, TokenPrice
+from helmeff_ray.config.prices import Price, PriceByToken
 from helmeff_ray.config.schema import Grid
 from helmeff_ray.config.secrets import concealed
 from helmeff_ray.registry import engines, stored_spec
@@ -145,12 +146,12 @@ def _follow_moved_backend(record: TargetRecord) -> None:
 
 
 @cache
-def _shipped_endpoint_prices() -> dict[str, TokenPrice]:
+def _shipped_endpoint_prices() -> dict[str, Price]:
     entries = yaml.safe_load(read_text(shipped("conf") / "model" / "endpoints.yaml"))
-    return {entry["id"]: TokenPrice(**entry["price"]) for entry in entries.values()}
+    return {entry["id"]: TypeAdapter(PriceByToken).validate_python(entry["price"]) for entry in entries.values()}
 
 
-def _with_shipped_tiers(price: TokenPrice, model_id: str | None) -> TokenPrice:
+def _with_shipped_tiers(price: Price, model_id: str | None) -> Price:
     """The first release stored a shipped endpoint's price without its tiers and its cached-input rate."""
     whole = _shipped_endpoint_prices().get(model_id or "", price)
     return whole if price == whole.model_copy(update={"tiers": (), "cached_input_usd_per_million": None}) else price

@@ -66,7 +66,8 @@ def estimate(
     def chosen(one: RunTarget) -> bool:
         return backend in (None, model_of(one).backend) and cuda_graphs in (None, model_of(one).cuda_graphs)
 
-    stored = fitted_targets(map(Run.open, run_dirs))
+    runs = [Run.open(folder) for folder in run_dirs]
+    stored = fitted_targets(runs)
     stack = calibrate(stored, chosen)
     calibration, example = stack.calibration, stack.example
     dtype = dtype if dtype and dtype != "auto" else example.dtype or "auto"
@@ -94,7 +95,7 @@ def estimate(
     if stack.differing_options:
         warn(f"The calibration pools targets that differ in engine.{', engine.'.join(stack.differing_options)}.")
     warn_once((target.name, target.host_warning) for target in calibration.targets)
-    price_list = pricing(run_dirs[0], prices, gpu_usd_per_hour)
+    price_list = pricing(runs[0], prices, gpu_usd_per_hour)
     measured = [model_of(one) for one in stored if one.name not in labels]
     warn_of_unused_prices((price_list, [*models, *measured]), target_names=list(labels))
     return answer(

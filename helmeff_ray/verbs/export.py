@@ -4,7 +4,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.models.model_file import fitted_models
+from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.analysis.models.summary import summary_rows
 from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
@@ -36,7 +36,7 @@ def export(run_dir: PathLike, *, to: str, out: PathLike) -> pa.Table:
     if to not in ("helm", "csv"):
         raise InputError(f"{flag('--to')} takes helm or csv.")
     run, folder = Run.open(run_dir), Path(out).expanduser()
-    models, trials = list(fitted_models(run).values()), run.trials()
+    models, trials = load_models(run), run.trials()
     with_stages = [name for name, target in run.targets.items() if target.stages]
     if to == "helm" and with_stages and not models:
         raise InputError(f"{run_dir} has only stages of load, which HELM has no file for. Give {flag('--to')} csv.")

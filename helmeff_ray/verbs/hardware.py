@@ -4,7 +4,7 @@ from helmeff_ray.analysis.estimates.endpoint_hardware import against_idealized, 
 from helmeff_ray.analysis.estimates.physical import Deployment
 from helmeff_ray.analysis.estimates.stacks import fitted_targets
 from helmeff_ray.analysis.models.cost_model import NoAnswer
-from helmeff_ray.analysis.models.model_file import fitted_models
+from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.run import Run
@@ -22,7 +22,7 @@ def hardware(
     `idealized` is a run of dedicated hardware, for the ratio of denoised to idealized runtime.
     """
     run = Run.open(run_dir)
-    models = choose(list(fitted_models(run).values()), target, run_dir)
+    models = choose(load_models(run), target, run_dir)
     models = [model for model in models if model.kind == "denoised" or target] or models
     if arch and len(models) > 1:
         raise InputError(

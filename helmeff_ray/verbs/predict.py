@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from helmeff_ray.analysis.models.model_file import fitted_models
+from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.answers import Question, answer, choose
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
@@ -31,10 +31,7 @@ def predict(
     """Runtime, dollars and energy of one request or of a workload on each target of these runs, fastest first."""
     question = Question(prompt_tokens, output_tokens, batch_size, completions, workload, per_request, by, columns)
     run_dirs = list(dict.fromkeys([*folders(run_dir), *(Path(more).expanduser() for more in more_runs)]))
-    runs = {
-        folder: (pricing(folder, prices, gpu_usd_per_hour), list(fitted_models(Run.open(folder)).values()))
-        for folder in run_dirs
-    }
+    runs = {run.folder: (pricing(run, prices, gpu_usd_per_hour), load_models(run)) for run in map(Run.open, run_dirs)}
     folder_of = {id(model): folder for folder, (_, models) in runs.items() for model in models}
     chosen = choose([model for _, models in runs.values() for model in models], target, ", ".join(map(str, run_dirs)))
     warn_of_unused_prices(*runs.values(), target_names=[model.target for model in chosen])

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from helmeff_ray.analysis.models.model_file import fitted_models
+from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm.matching import Entrant, Field, Priced, match_by_name, match_scored
@@ -82,10 +82,7 @@ def own_scores(run_dir: Path) -> list[Row]:
 
 
 def _priced(run_dirs: list[Path], prices: PathLike | None, gpu_usd_per_hour: float | None) -> list[Priced]:
-    sources = [
-        (pricing(folder, prices, gpu_usd_per_hour), list(fitted_models(Run.open(folder)).values()))
-        for folder in run_dirs
-    ]
+    sources = [(pricing(run, prices, gpu_usd_per_hour), load_models(run)) for run in map(Run.open, run_dirs)]
     warn_of_unused_prices(*sources)
     return [Priced(model, price_list(model)) for price_list, models in sources for model in models]
 

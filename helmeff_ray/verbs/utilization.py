@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from helmeff_ray.analysis.estimates.limits import Rate, decode_bandwidth, deployment_of, prefill_flops
 from helmeff_ray.analysis.models.host import host_warning
-from helmeff_ray.analysis.models.model_file import fitted_models
+from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.errors import InputError
 from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.answers import choose
@@ -15,7 +15,7 @@ from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 def utilization(run_dir: PathLike, *, target: str | None = None) -> pa.Table:
     """The share of peak arithmetic that each target reaches in prefill, and of peak memory bandwidth in decode."""
     rows, notes = [], list[tuple[str, str | None]]()
-    for model in choose(list(fitted_models(Run.open(run_dir)).values()), target, run_dir):
+    for model in choose(load_models(Run.open(run_dir)), target, run_dir):
         gpu, deployment = model.gpu, deployment_of(model)
         if gpu is None or deployment is None:
             needs = "a known GPU and a known decoder-only architecture that is not quantized"

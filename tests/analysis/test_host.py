@@ -9,6 +9,7 @@ import helmeff_ray
 from helmeff_ray.analysis.models.host import device_share, host_warning, throttling_warning
 from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.store.manifest import Load, TargetRecord
+from helmeff_ray.store.run import Run
 from tests.release.folders import edited_manifest
 from tests.support.known import grid_samples, run_of, table_of
 
@@ -32,12 +33,12 @@ def test_decode_under_a_tenth_of_the_bandwidth_is_put_down_to_the_host(cli, tmp_
 
 
 def test_a_large_batch_that_is_bound_by_arithmetic_is_not(tmp_path):
-    (model,) = load_models(llama_run(tmp_path / "run", token_s=0.1, batch_size=2048))
+    (model,) = load_models(Run.open(llama_run(tmp_path / "run", token_s=0.1, batch_size=2048)))
     assert host_warning(model) is None
 
 
 def test_the_devices_own_time_decides_where_it_was_measured(tmp_path):
-    (slow,) = load_models(llama_run(tmp_path / "run", token_s=0.1))
+    (slow,) = load_models(Run.open(llama_run(tmp_path / "run", token_s=0.1)))
     trials = pa.table({"runtime_s": [1.0, 2.0, 4.0, 1.0], "device_s": [0.3, 0.8, 3.9, None]})
     assert device_share(trials) == pytest.approx(0.4)
     warning = host_warning(slow.model_copy(update={"device_share": 0.4, "cuda_graphs": True}))
@@ -132,7 +133,7 @@ def test_plan_shows_which_targets_are_replayed(cli):
 
 def test_the_h200s_eager_runs_are_bound_by_the_host_and_its_others_are_not(reference, tmp_path):
     shutil.copytree(reference / "h200", tmp_path / "h200", copy_function=shutil.copyfile)
-    models = [model for path in tmp_path.rglob("manifest.json") for model in load_models(path.parent)]
+    models = [model for path in tmp_path.rglob("manifest.json") for model in load_models(Run.open(path.parent))]
     bound = {model.target for model in models if any("host" in warning for warning in model.warnings)}
     assert bound == {"llama3_2_1b/transformers", "llama3_2_1b/megatron"}
     assert not [warning for model in models for warning in model.warnings if "throttled" in warning]

@@ -4,7 +4,8 @@ import json
 from statistics import fmean
 
 from helmeff_ray.interop.helm.own_suite import NOTES_FILE, helm_model_of, suite_folder
-from helmeff_ray.store.manifest import Manifest, TargetRecord, read_manifest
+from helmeff_ray.store.manifest import Manifest, TargetRecord
+from helmeff_ray.store.run import Run
 
 
 def stat(name, value, split="test", count=1, **more):
@@ -48,7 +49,7 @@ def answers(values, metric="exact_match", perturbed=(), **more):
 def scored_run(run_dir, scores, **notes):
     """Makes or extends a run folder as `+sweep=score` would. `scores` is {target: {MMLU subject: answers(…)}}."""
     run_dir.mkdir(exist_ok=True)
-    manifest = read_manifest(run_dir) if (run_dir / "manifest.json").exists() else Manifest()
+    manifest = Run.open(run_dir).manifest if (run_dir / "manifest.json").exists() else Manifest()
     for target, subjects in scores.items():
         model, _, variant = target.partition("/")
         record = manifest.targets.setdefault(target, TargetRecord(settings={"backend": "vllm"}, state="done"))

@@ -8,6 +8,7 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray.analysis.models.model_file import load_models
+from helmeff_ray.store.run import Run
 from tests.helm.suites import instance, stat, write_run
 from tests.support.commands import rows
 from tests.support.known import grid_samples, run_of, table_of, truth
@@ -45,7 +46,7 @@ def test_our_model_survives_helms_estimator(run, tmp_path):
     helmeff_ray.export(run, to="helm", out=tmp_path)
     helmeff_ray.import_(tmp_path / "inference_idealized_runtimes.json", out=tmp_path / "back")
     prompt, output = np.arange(16.0, 1025), np.ones(1009)
-    assert load_models(tmp_path / "back")[0].predict(prompt, output).runtime_s == pytest.approx(
+    assert load_models(Run.open(tmp_path / "back"))[0].predict(prompt, output).runtime_s == pytest.approx(
         truth(prompt, 1), rel=0.015
     )
 
@@ -68,7 +69,7 @@ def test_synthetic_efficiency_runs_become_trials_and_helms_denoised_fit(cli, tmp
     assert cli("import", tmp_path / "suite", "--out", tmp_path / "run").code == 0
     assert len(rows(tmp_path / "run")) == 30 and {row["kind"] for row in rows(tmp_path / "run")} == {"denoised"}
     helmeff_ray.fit(tmp_path / "run", method="helm")
-    assert load_models(tmp_path / "run")[0].helm.model_dump() == {
+    assert load_models(Run.open(tmp_path / "run"))[0].helm.model_dump() == {
         "runtime_per_output_token": 0.02,
         "runtime_for_prompt_tokens": {1: 0.02, 256: 0.275},
         "overhead": 0.23,

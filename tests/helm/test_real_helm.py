@@ -8,6 +8,7 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray.analysis.models.model_file import load_models
+from helmeff_ray.store.run import Run
 from tests.support.commands import ROOT
 from tests.support.known import grid_samples, run_of, table_of, truth
 
@@ -47,7 +48,7 @@ def test_our_estimator_equals_helms_on_its_own_files(package, tmp_path):
     helmeff_ray.import_(tmp_path / "both.json", out=tmp_path / "run")
     requests = np.random.default_rng(0).integers([1, 0], [3000, 40], (300, 2))
     theirs = json.loads(helm("python", "-c", ESTIMATOR, tmp_path / "both.json", json.dumps(requests.tolist())))
-    for model in load_models(tmp_path / "run"):
+    for model in load_models(Run.open(tmp_path / "run")):
         assert model.predict(*requests.T.astype(float)).runtime_s == pytest.approx(theirs.pop(model.target), rel=1e-12)
     assert not theirs
 

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 import pytest
 
 import helmeff_ray
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from tests.support.commands import manifest
 
 RAN = "it ran 35 of the model's 105 layers"
@@ -37,7 +37,7 @@ def assert_whole(run_dir, scale=3, gpus=24):
     row = answer(run_dir)
     assert row["runtime_s"] == pytest.approx(0.4 * scale, rel=0.01)
     assert row["cost_usd"] == pytest.approx(0.4 * scale * gpus, rel=0.01)
-    assert pc.max(read_trials(run_dir, ["runtime_s"])["runtime_s"]).as_py() == pytest.approx(0.8 * scale)
+    assert pc.max(Run.open(run_dir).trials(["runtime_s"])["runtime_s"]).as_py() == pytest.approx(0.8 * scale)
     return row["caveat"] or ""
 
 
@@ -98,4 +98,4 @@ def test_times_and_notes_survive_every_later_step(cli, tmp_path, is_old):
     assert compared.code == 0 and all(note in compared.err for note in notes)
     # Adding to the folder stores its corrected record beside rows that are as they ran.
     helmeff_ray.import_(write_log(tmp_path / "small.log", 2, 64, 4), out=run_dir)
-    assert pc.max(read_trials(run_dir)["runtime_s"]).as_py() == pytest.approx(2.4)
+    assert pc.max(Run.open(run_dir).trials()["runtime_s"]).as_py() == pytest.approx(2.4)

@@ -12,8 +12,7 @@ import pytest
 import helmeff_ray
 from helmeff_ray.errors import InputError
 from helmeff_ray.interop.merging import Merge
-from helmeff_ray.store.manifest import read_manifest
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.writer import RunWriter
 from tests.interop.test_merging import loaded
 from tests.support.known import grid_samples, run_of, table_of
@@ -25,7 +24,7 @@ KILLED, REFUSED = 9, 2
 def merge(sources, out):
     """The writes of `import`, without the fit that follows them."""
     with RunWriter(out) as writer:
-        merging = Merge(writer.manifest, out, read_trials(out))
+        merging = Merge(writer.manifest, out, writer.run.trials())
         merging.add_runs(sources)
         merging.save(writer)
 
@@ -60,7 +59,7 @@ def contents(run):
     """As the next command finds it."""
     if not (run / "manifest.json").exists():
         return None
-    read_manifest(run)
+    Run.open(run)
     paths = [path.relative_to(run) for path in run.rglob("*")]
     found = {
         str(path): (run / path).read_bytes() if (run / path).is_file() else None

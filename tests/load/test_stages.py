@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.dataset
 import pytest
 
-from helmeff_ray.store.manifest import read_manifest
+from helmeff_ray.store.run import Run
 from tests.support import batching_server
 from tests.support.batching_server import Behaviour
 from tests.support.commands import finish, manifest, rows, start, wait_for
@@ -39,7 +39,7 @@ def test_stages_are_stored_apart_from_trials_and_never_repeated(cli, tmp_path):
         ]
         table = cli(*words).json
         # On a busy machine a stage may be client-limited, and a resume would play that again.
-        stored = read_manifest(tmp_path)
+        stored = Run.open(tmp_path).manifest
         for stage in stored.targets["api"].stages.values():
             stage.client_limited = False
         stored.write(tmp_path)

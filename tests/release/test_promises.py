@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from tests.release import folders
 from tests.release.interface import interface
 from tests.release.resuming import ON_THE_CPU, assert_grew, on_this_machine
@@ -40,7 +41,7 @@ def test_the_released_stand_in_is_unchanged():
 def test_a_stored_folder_opens_whole(cli, tmp_path, name):
     run = folders.copy_of(name, tmp_path)
     stored = rows(run)
-    assert [{column: row[column] for column in stored[0]} for row in read_trials(run).to_pylist()] == stored
+    assert [{column: row[column] for column in stored[0]} for row in Run.open(run).trials().to_pylist()] == stored
     has_fit = (run / "model.json").exists()
     found = folders.answers(run)
     assert found["rows"] == ANSWERS[name]["rows"]
@@ -81,3 +82,20 @@ def test_a_replay_goes_on_and_an_import_takes_more(cli, tmp_path, monkeypatch):
     Path("more.csv").write_text("prompt_tokens,output_tokens,runtime_s\n" + "8,1,0.1\n8,9,0.5\n" * 3)
     assert cli("import", "more.csv", "--out", source).code == 0
     assert len(timed(source)) == ANSWERS["imported"]["rows"] + 6
+
+
+def test_a_shipped_price_that_was_stored_without_its_tiers_gets_them(tmp_path):
+    entries = yaml.safe_load((ROOT / "conf/model/endpoints.yaml").read_text()).values()
+    entry = next(entry for entry in entries if entry["price"].get("tiers"))
+    flat = {key: entry["price"][key] for key in ("input_usd_per_million", "output_usd_per_million", "date")}
+    for name, price, tiers in (("shipped", flat, True), ("own", flat | {"input_usd_per_million": 0.001}, False)):
+        run = folders.copy_of("api", tmp_path / name)
+        with folders.edited_manifest(run) as stored:
+            stored["targets"]["api"]["settings"]["id"], stored["targets"]["api"]["price"] = entry["id"], price
+        assert bool(Run.open(run).targets["api"].record.price.tiers) == tiers
+
+
+def test_a_load_test_whose_config_has_the_retired_concurrency_opens():
+    run = Run.open(folders.STORED / "load")
+    assert "concurrency" in run.config("grid")
+    assert [stage.asked_output_tokens for stage in run.targets["api"].stages.values()] == [4, 4]

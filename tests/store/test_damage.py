@@ -13,7 +13,7 @@ import pytest
 import helmeff_ray
 from helmeff_ray.store import compaction
 from helmeff_ray.store.parts import list_parts
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.writer import RunWriter
 from tests.release import folders
 from tests.support.commands import ROOT, assert_each_trial_once, rows
@@ -30,7 +30,7 @@ def released(tmp_path):
 def listed(released):
     """The same 17 parts, and an empty one from today's writer, which lists them all."""
     with RunWriter(released) as writer:
-        writer.write_part(read_trials(released).slice(0, 0))
+        writer.write_part(Run.open(released).trials().slice(0, 0))
     return released
 
 
@@ -57,7 +57,7 @@ def test_lost_parts_are_noticed(cli, run, numbers):
 
 def test_a_doubled_or_stray_part_is_never_counted(cli, run):
     shutil.copy(part(run, 5), run / "trials/part-00000005 (copy).parquet")
-    assert "part-00000005 (copy).parquet" in cli("status", run).err and len(read_trials(run)) == 54
+    assert "part-00000005 (copy).parquet" in cli("status", run).err and len(Run.open(run).trials()) == 54
     shutil.copy(part(run, 5), part(run, 19))
     result = cli("fit", run, "--format", "json")
     assert "part-00000019.parquet" in result.err and (result.code == 2 or result.json[0]["trials"] == 45)
@@ -69,7 +69,7 @@ def test_any_flipped_bit_is_refused(cli, listed):
     for position in range(0, len(whole), 997):
         path.write_bytes(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :])
         with pytest.raises(ValueError, match=r"part-00000009.parquet is damaged"):
-            read_trials(listed, ["target"])
+            Run.open(listed).trials(["target"])
     path.unlink()  # As the message advises.
     assert cli("fit", listed).code == 0
 
@@ -123,7 +123,7 @@ def test_a_kill_at_any_step_of_adding_and_compacting_loses_and_doubles_nothing(t
     before = [row["trial_id"] for row in rows(folders.STORED / "replay")]
     for step in itertools.count():
         run = folders.copy_of("replay", tmp_path / str(step))
-        new = read_trials(run).slice(0, 1).set_column(0, "trial_id", pa.array(["new"]))
+        new = Run.open(run).trials().slice(0, 1).set_column(0, "trial_id", pa.array(["new"]))
         with RunWriter(run) as writer, monkeypatch.context() as patch:
             killed_at(step, patch)
             try:
@@ -132,7 +132,7 @@ def test_a_kill_at_any_step_of_adding_and_compacting_loses_and_doubles_nothing(t
                 was_killed = False
             except Killed:
                 was_killed = True
-        found = read_trials(run)["trial_id"].to_pylist()
+        found = Run.open(run).trials()["trial_id"].to_pylist()
         assert found in (before, [*before, "new"]) and not list_parts(run).lost and not list_parts(run).strays
         if can_exchange:
             assert [row["trial_id"] for row in rows(run)] in (before, found)
@@ -145,7 +145,7 @@ def test_a_kill_at_any_step_of_adding_and_compacting_loses_and_doubles_nothing(t
 
 
 def test_compaction_keeps_every_value_and_never_removes_what_is_not_ours(released):
-    before = read_trials(released)
+    before = Run.open(released).trials()
     (released / "trials/notes.txt").write_text("mine")
     compaction.compact(released)
     (released / "trials/notes.txt").unlink()
@@ -156,7 +156,7 @@ def test_compaction_keeps_every_value_and_never_removes_what_is_not_ours(release
     assert len(list_parts(released).parts) == 17
     part(released, 17).write_bytes(kept)
     compaction.compact(released)
-    assert len(list_parts(released).parts) == 1 and read_trials(released).equals(before)
+    assert len(list_parts(released).parts) == 1 and Run.open(released).trials().equals(before)
 
 
 @pytest.mark.parametrize("is_new", [True, False])

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 import helmeff_ray
 from helmeff_ray.analysis.columns import floats
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from tests.support.engines import LLAMA
 
 VLLM_COLUMNS = {
@@ -55,7 +55,7 @@ def import_vllm_table(out):
 
 
 def cells_of(run_dir, target):
-    rows = read_trials(Path(run_dir)).filter(pc.field("target") == target)
+    rows = Run.open(Path(run_dir)).trials().filter(pc.field("target") == target)
     return [floats(rows, name) for name in ("prompt_tokens", "output_tokens", "runtime_s")]
 
 

@@ -7,6 +7,7 @@ from helmeff_ray.analysis.fits.samples import Samples
 from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.config.load import load_config
 from helmeff_ray.sampling.policies import policy_for
+from helmeff_ray.store.run import Run
 from helmeff_ray.sweep.history import History
 from helmeff_ray.sweep.measurement import Measurement, Status
 from helmeff_ray.verbs.prepare import targets_of
@@ -103,10 +104,12 @@ def test_a_replay_is_labelled_keeps_its_budget_and_resumes(cli, tmp_path):
 @pytest.mark.cluster
 def test_the_papers_logs_in_a_five_hundredth_of_the_time(a100, tmp_path):
     spent, paper, errors = 0, 0, []
-    for target in (model.target for model in load_models(a100)):
+    for target in (model.target for model in load_models(Run.open(a100))):
         replay = [f"model.replay.source={a100}", f"model.replay.target={target}", f"run_dir={tmp_path / target}"]
         helmeff_ray.run("+sweep=replay", "sampling=adaptive", *replay)
         prompt, output, runtime = public.cells_of(a100, target)
-        errors += list(np.abs(load_models(tmp_path / target)[0].predict(prompt, output).runtime_s / runtime - 1))
+        errors += list(
+            np.abs(load_models(Run.open(tmp_path / target))[0].predict(prompt, output).runtime_s / runtime - 1)
+        )
         spent, paper = spent + sum(row["runtime_s"] for row in rows(tmp_path / target)), paper + 60 * runtime.sum()
     assert paper / spent > 500 and np.mean(errors) < 0.006 and np.quantile(errors, 0.95) < 0.02

@@ -12,7 +12,7 @@ from helmeff_ray.analysis.fits.surface import Prediction, Surface, TokenTime
 from helmeff_ray.analysis.models.batches import NoAnswer as NoAnswer
 from helmeff_ray.analysis.models.batches import along
 from helmeff_ray.analysis.models.stability import worst_fit_error
-from helmeff_ray.config.prices import TokenPrice, Training
+from helmeff_ray.config.prices import PriceByToken, Training
 from helmeff_ray.sweep.anatomy import Anatomy
 from helmeff_ray.sweep.architecture import Architecture
 from helmeff_ray.sweep.gpus import Gpu, datasheet
@@ -37,7 +37,7 @@ class CostModel(BaseModel):
     gpu_memory_gib: float | None = None
     # What imported runtimes were multiplied by; `architecture`, `tp` and `pp` are as they ran.
     scale: float = 1.0
-    price: TokenPrice | None = None
+    price: PriceByToken | None = None
     training: Training | None = None
     caveat: str | None = None
     failure_rate: float = 0.0

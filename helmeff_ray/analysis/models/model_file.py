@@ -94,8 +94,8 @@ def _warn_of_changed_trials(run: Run, fitted: ModelFile) -> None:
         log.warning("%s has trials that its last fit did not see; `helmeff fit` takes them in.", run_dir)
 
 
-def load_models(run_dir: Path) -> list[CostModel]:
-    return list(fitted_models(Run.open(run_dir)).values())
+def load_models(run: Run) -> list[CostModel]:
+    return list(fitted_models(run).values())
 
 
 def _last_fit(run: Run) -> list[CostModel]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from helmeff_ray import units
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.arguments import flag
+from helmeff_ray.config.prices import Price
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm.names import is_namesake, is_same_model
 from helmeff_ray.interop.helm.own_suite import RunNotes
@@ -18,7 +18,7 @@ Note = tuple[str, str | None]
 
 class Priced(NamedTuple):
     model: CostModel
-    rates: Rates
+    price: Price
 
 
 class Entrant(NamedTuple):

@@ -9,7 +9,7 @@ from helmeff_ray.analysis.comparisons.frontier import Point, Standing, standings
 from helmeff_ray.analysis.comparisons.score_intervals import Interval, Sample, difference, interval_of
 from helmeff_ray.analysis.fits.samples import Floats
 from helmeff_ray.analysis.models.cost_model import NoAnswer
-from helmeff_ray.analysis.prices.costs import Rates
+from helmeff_ray.analysis.prices.costs import PRICE_LABELS, price_labels, request_figures
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.interop.helm.matching import Entrant, Field, Priced
 from helmeff_ray.interop.helm.own_suite import is_own_model
@@ -151,7 +151,7 @@ class Scoreboard:
         return _Scored(scored, sample, heading, shown, uncertainty | _worst_cases(scored, metric, split))
 
     def _cost_columns(self, entrant: Entrant, scored: _Scored) -> Row:
-        unknown = {"target": entrant.target, "kind": None} | dict.fromkeys(_COST_COLUMNS) | Rates().labels()
+        unknown = {"target": entrant.target, "kind": None} | dict.fromkeys(_COST_COLUMNS) | dict.fromkeys(PRICE_LABELS)
         if entrant.priced is None:
             return unknown | {"caveat": None}
         model = entrant.priced.model
@@ -235,7 +235,7 @@ def _worst_cases(runs: list[HelmRun], metric: str, split: str) -> Row:
 def _point(line: _Line, against: str) -> Point:
     assert line.entrant.priced is not None
     row, cost = line.row, line.row[AGAINST[against]]
-    is_by_token = against == "dollars" and line.entrant.priced.rates.token_price is not None
+    is_by_token = against == "dollars" and line.entrant.priced.price.is_by_token
     interval = None
     if not is_by_token and row["high_s"] is not None:
         interval = Interval(cost * row["low_s"] / row["runtime_s"], cost * row["high_s"] / row["runtime_s"])
@@ -243,14 +243,14 @@ def _point(line: _Line, against: str) -> Point:
 
 
 def _cost(runs: list[HelmRun], split: str, target: Priced) -> Row:
-    model, rates = target
+    model, price = target
 
     def pricer(prompt: Floats, output: Floats) -> dict[str, Any]:
-        return rates.figures(model.predict(prompt, output), prompt, output)
+        return request_figures(model, price, model.predict(prompt, output), prompt, output)
 
     rows = [row for run in runs for row in scenario_rows(run, pricer)]
     unperturbed = [row for row in rows if row["split"] in (split, "__all__") and row["perturbation"] is None]
     if not unperturbed:
         raise NoAnswer(f"the suite has no token counts for the {split} split")
     mean = mean_of(unperturbed)
-    return {"kind": model.kind} | {name: mean[name] for name in _COST_COLUMNS} | rates.labels()
+    return {"kind": model.kind} | {name: mean[name] for name in _COST_COLUMNS} | price_labels(model, price)
