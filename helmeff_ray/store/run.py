@@ -140,7 +140,7 @@ def cached_in_run(function: Callable[[S], T]) -> Callable[[S], T]:
         derived = run._derived
         if (function, name) not in derived:
             derived[function, name] = function(subject)
-        return derived[function, name]  # type: ignore[no-any-return]
+        return derived[function, name]
 
     return cached
 
