@@ -35,13 +35,19 @@ class Allowance:
     def usd_left(self) -> float:
         return self.usd - self.ledger.usd[self.name]
 
+    def why_not(self, usd: float, attempts: int = 0) -> str | None:
+        """Why one more request of that cost is past the budget, if it is. `attempts` may exceed the ledger's count."""
+        sent = max(self.ledger.requests[self.name], attempts)
+        if sent + 1 > self.requests:
+            return f"its share of budget.requests is spent ({sent:,})"
+        if usd > self.usd_left:
+            return f"its share of budget.usd is spent ({units.dollars(self.ledger.usd[self.name])})"
+        return None
+
     def permits(self, policy: Policy, cell: Cell, usd: float = 0.0) -> bool:
         """Whether the cell's next trial is within the budget. If not, the policy is stopped."""
-        sent = max(self.ledger.requests[self.name], policy.history.attempts)
-        if sent + cell.concurrency > self.requests:
-            policy.stop(f"its share of budget.requests is spent ({sent:,})")
-        elif self.ledger.usd[self.name] + usd > self.usd:
-            policy.stop(f"its share of budget.usd is spent ({units.dollars(self.ledger.usd[self.name])})")
+        if reason := self.why_not(usd, policy.history.attempts):
+            policy.stop(reason)
         elif self.minutes and policy.seconds_committed + policy.history.latest_s.get(cell, 0) > 60 * self.minutes:
             policy.stop("budget.minutes is spent")
         else:
@@ -61,11 +67,9 @@ def share_out(
 ) -> None:
     """The `active` targets share what is left by what their grids could cost, so that none starves another."""
     sent = Counter(ledger.requests) | Counter({name: history.attempts for name, history in histories.items()})
-    request_weights = {target.name: sum(cell.concurrency for cell in target.cells) for target in active}
+    request_weights = {target.name: len(target.cells) for target in active}
     usd_weights = {
-        target.name: sum(target.endpoint.most_usd(cell) * cell.concurrency for cell in target.cells)
-        for target in active
-        if target.endpoint
+        target.name: sum(map(target.endpoint.most_usd, target.cells)) for target in active if target.endpoint
     }
     for name, allowance in allowances.items():
         allowance.requests = _part(name, config.budget.requests, sent, request_weights) + _ROUNDING
@@ -74,7 +78,7 @@ def share_out(
 
 
 def _part(name: str, limit: float | None, spent: Mapping[str, float], weights: Mapping[str, float]) -> float:
-    """What this target has spent, and its share of what nobody has."""
+    """What this target has spent, plus its share of what is still unspent."""
     if limit is None or not weights.get(name):
         return float("inf")
     left = max(0, limit - sum(spent.values()))

@@ -1,8 +1,9 @@
-"""The grid on one endpoint or server, from its first request to its last, within its money."""
+"""The grid on one endpoint or server, from its first request to its last, within its budget."""
 
 import asyncio
 import logging
-from dataclasses import replace
+import time
+from functools import partial
 
 from helmeff_ray import units
 from helmeff_ray.backends.api.attempt import Attempt
@@ -12,19 +13,20 @@ from helmeff_ray.runner.executor import Executor, Process, WorkerLost
 from helmeff_ray.runner.group import gather
 from helmeff_ray.runner.hosts import EndpointHost
 from helmeff_ray.runner.job import Ending
-from helmeff_ray.runner.pacing import Pacing
-from helmeff_ray.runner.patience import GiveUp, Patience
 from helmeff_ray.runner.recorder import Recorder
 from helmeff_ray.runner.service_job import Access, ServiceJob, key_advice
+from helmeff_ray.runner.session import GiveUp, RetryPolicy, Session
 from helmeff_ray.sampling.policies import policy_for
-from helmeff_ray.sweep.cells import Cell, Trial
+from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.expand import with_least_output
 from helmeff_ray.sweep.measurement import Measurement, Status
 from helmeff_ray.sweep.prompts import PromptText
 
 log = logging.getLogger(__name__)
 
-_WAIT_WORTH_A_WORD_S = 10
+_LONGEST_SILENT_WAIT_S = 10
+# With sampling.spread_hours, the requests come in this many rounds.
+_SPREAD_ROUNDS = 8
 # The worker keeps the request's own time limit. This much later, the worker itself is taken to hang.
 _WORKER_GRACE_S = 60
 
@@ -37,13 +39,13 @@ class EndpointJob(ServiceJob):
         endpoint = self.target.served.endpoint if self.target.served else self.target.endpoint
         assert endpoint is not None
         self._endpoint = endpoint
-        self._pacing = Pacing(endpoint.requests_per_minute, config.sampling.spread_hours)
-        # What the server has been seen to bill beyond a request's lengths.
-        self._surcharge_usd = 0.0
+        self._session = Session(allowance, endpoint.requests_per_minute)
+        # When the first spread round began, counted as if the run had never been interrupted.
+        self._spread_origin: float | None = None
         self._dropped: set[Cell] = set()
 
     async def _use(self, access: Access) -> Ending:
-        self._patience = Patience(key_advice(access))
+        self._retry_policy = RetryPolicy(key_advice(access))
         # Whether the server has counted a prompt of this worker's.
         self._is_calibrated = False
         process = await self._started_client(EndpointHost, access)
@@ -54,68 +56,57 @@ class EndpointJob(ServiceJob):
         finally:
             process.kill()
         has_no_result = not self.sampling.history.latest_s or self._dropped >= set(self.target.cells)
-        if self._patience.last_error and has_no_result:
-            return Ending("failed", self._patience.last_error)
+        if self._retry_policy.last_error and has_no_result:
+            return Ending("failed", self._retry_policy.last_error)
         return Ending("done")
 
     async def _measure(self, process: Process) -> None:
         while not self.sampling.finished:
             self.sampling.restart()
             while cell := self.sampling.peek():
-                most_usd = self._endpoint.most_usd(cell, self._is_calibrated) + self._surcharge_usd
-                if not self._allowance.permits(self.sampling, cell, most_usd * cell.concurrency):
+                most_usd = self._endpoint.most_usd(cell, self._is_calibrated)
+                if not self._allowance.permits(self.sampling, cell, most_usd + self._session.surcharge_usd):
                     return
-                await self._await_turn()
-                self._allowance.charge(cell.concurrency, most_usd * cell.concurrency)
-                attempts = await self._send(process, self.sampling.take(), most_usd)
-                self._react(cell, attempts)
+                self._pause_until_next_round()
+                if (wait_s := self._session.wait_s) > _LONGEST_SILENT_WAIT_S:
+                    log.info("%s: the next request is in %s.", self.target.name, units.duration(wait_s))
+                self._react(cell, await self._session.send(most_usd, partial(self._next_trial, process)))
 
-    async def _await_turn(self) -> None:
-        wait_s = self._pacing.wait_s(self.sampling.progress() if self._pacing.is_spread else None)
-        if wait_s > _WAIT_WORTH_A_WORD_S:
-            log.info("%s: the next request is in %s.", self.target.name, units.duration(wait_s))
-        await asyncio.sleep(wait_s)
+    def _pause_until_next_round(self) -> None:
+        if round_s := 3600 * self._config.sampling.spread_hours / (_SPREAD_ROUNDS - 1):
+            done, total, _ = self.sampling.progress()
+            offset_s = round_s * min(_SPREAD_ROUNDS * done // max(total, 1), _SPREAD_ROUNDS - 1)
+            if self._spread_origin is None:
+                self._spread_origin = time.monotonic() - offset_s
+            self._session.pause(self._spread_origin + offset_s - time.monotonic())
 
-    async def _send(self, process: Process, first: Trial, most_usd: float) -> list[Attempt]:
-        cell = first.cell
-        trials = [replace(first, serial=first.serial + index) for index in range(cell.concurrency)]
-        self.sampling.history.attempts += cell.concurrency - 1
-        self._pacing.sending(cell.concurrency)
-        limit_s = self._endpoint.longest_request_s(cell.output_tokens * cell.completions) + _WORKER_GRACE_S
+    async def _next_trial(self, process: Process) -> Attempt:
+        trial = self.sampling.take()
+        limit_s = self._endpoint.longest_request_s(trial.cell.output_tokens * trial.cell.completions) + _WORKER_GRACE_S
         try:
-            (attempts,) = await gather([process.call("measure", cell)], limit_s)
+            attempt: Attempt = (await gather([process.call("measure", trial.cell)], limit_s))[0]
         except (WorkerLost, asyncio.CancelledError) as error:
             status = error.status if isinstance(error, WorkerLost) else Status.INTERRUPTED
-            for trial in trials:
-                self._recorder.trial(trial, Measurement(status, str(error) or None, burst=first.serial))
+            self._recorder.trial(trial, Measurement(status, str(error) or None))
             raise
-        for trial, attempt in zip(trials, attempts, strict=True):
-            self._is_calibrated |= bool(attempt.measured.prompt_tokens)
-            usd = self._endpoint.billed_usd(attempt.measured, attempt.sent, cell.completions)
-            self._recorder.trial(trial, replace(attempt.measured, cost_usd=usd, burst=first.serial))
-            if usd is not None:  # Otherwise the budget keeps the most that it could be.
-                self._settle(usd, most_usd)
-        return attempts
+        self._is_calibrated |= bool(attempt.measured.prompt_tokens)
+        self._recorder.trial(trial, attempt.measured)
+        return attempt
 
-    def _settle(self, usd: float, most_usd: float) -> None:
-        self._allowance.charge(0, usd - most_usd)
-        if usd > most_usd:
-            self._surcharge_usd += usd - most_usd
+    def _react(self, cell: Cell, attempt: Attempt) -> None:
+        if self._session.surcharge_usd:
             self.record.warn("a request cost more than its lengths allow; the server adds tokens of its own")
-
-    def _react(self, cell: Cell, attempts: list[Attempt]) -> None:
-        following = self._patience.after(cell, attempts)
-        self._pacing.pause(following.pause_s)
-        first = attempts[0]
+        following = self._retry_policy.after(cell, attempt)
+        self._session.pause(following.pause_s)
         if following.drop_reason:
             self._dropped.add(cell)
             self._drop(cell, following.drop_reason)
-        elif first.least_output_tokens and self.target.served:
-            raise GiveUp(f"{first.measured.error}; set model.{self.target.model}.min_output_tokens")
-        elif first.least_output_tokens:
-            self._measure_at_least(first.least_output_tokens)
-        elif first.adapted and not any(attempt.measured.ok for attempt in attempts):
-            self.record.warn(first.adapted)
+        elif attempt.least_output_tokens and self.target.served:
+            raise GiveUp(f"{attempt.measured.error}; set model.{self.target.model}.min_output_tokens")
+        elif attempt.least_output_tokens:
+            self._measure_at_least(attempt.least_output_tokens)
+        elif attempt.adapted:
+            self.record.warn(attempt.adapted)
             self.sampling.repeat_last()
 
     def _measure_at_least(self, output_tokens: int) -> None:

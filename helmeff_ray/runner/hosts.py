@@ -91,5 +91,5 @@ class EndpointHost:
             return NotLoaded(describe(error))
         return socket.gethostname()
 
-    def measure(self, cell: Cell) -> list["Attempt"]:
+    def measure(self, cell: Cell) -> "Attempt":
         return self._await(self._worker.measure(cell))

@@ -19,7 +19,7 @@ from helmeff_ray.config.load_test import MAX_REQUESTS_A_STAGE
 from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.executor import Process, WorkerLost
 from helmeff_ray.runner.group import gather
-from helmeff_ray.runner.patience import GiveUp, Patience
+from helmeff_ray.runner.session import GiveUp, OutOfBudget, RetryPolicy, Session
 from helmeff_ray.serving.stage_checks import LENGTH_TOLERANCE
 from helmeff_ray.store.stages import LOAD_ROWS, as_load_rows
 from helmeff_ray.sweep.cells import Cell
@@ -36,10 +36,6 @@ _SHORT_PROMPT, _SHORTEST_WITH_INSTRUCTION, _LONG_PROMPTS = 16, 32, (64, 1024)
 _SHORT_OUTPUT, _LONGEST_OUTPUT = 2, 128
 # An idle server is asked this often whether it still works, since it may fail some requests at random.
 _HEALTH_CHECKS, _HEALTH_PAUSE_S = 10, 0.1
-
-
-class OutOfBudget(Exception):
-    pass
 
 
 @dataclass
@@ -66,8 +62,8 @@ class Clients:
         self._start, self._endpoint, self._allowance, self._key_advice = start, endpoint, allowance, key_advice
         self.processes: list[Process] = []
         self.warnings: list[str] = []
-        # What the server has been seen to bill beyond a request's lengths.
-        self._surcharge_usd = 0.0
+        # For warm-ups and health checks. A stage keeps its own schedule, and is entered in the ledger as a whole.
+        self._session = Session(allowance)
         self._warmed_up = 0
 
     def kill(self) -> None:
@@ -89,13 +85,13 @@ class Clients:
 
     async def _warm_up(self, process: Process, short: Cell, long: Cell) -> None:
         """A wrong key or name shows here, before any load is sent, and so does a server that ignores lengths."""
-        patience = Patience(self._key_advice)
-        await self._answer(process, short, patience, calibrated=False)
-        long, reply = await self._answer(process, long, patience, calibrated=False)
+        retry_policy = RetryPolicy(self._key_advice)
+        await self._answer(process, short, retry_policy, calibrated=False)
+        long, reply = await self._answer(process, long, retry_policy, calibrated=False)
         is_off = abs((reply.prompt_tokens or 0) - long.prompt_tokens) > INSTRUCTION_SLACK
         if is_off or self._ended_early(long, reply):
             # A second try tells another tokenizer from truncation, and a habit from chance.
-            long, again = await self._answer(process, long, patience)
+            long, again = await self._answer(process, long, retry_policy)
             if self._ended_early(long, reply) and self._ended_early(long, again):
                 raise GiveUp(
                     f"its replies end early: {again.output_tokens} tokens for {long.output_tokens} asked, in the "
@@ -106,7 +102,7 @@ class Clients:
             (template_tokens,) = await gather([process.call("template_tokens")], _ANSWER_TIMEOUT_S)
             per_word = max(1.0, (reply.prompt_tokens or 0) / long.prompt_tokens)
             prompt_tokens = template_tokens + round(_SHORTEST_WITH_INSTRUCTION * per_word)
-            await self._answer(process, Cell(prompt_tokens, _SHORT_OUTPUT), patience)
+            await self._answer(process, Cell(prompt_tokens, _SHORT_OUTPUT), retry_policy)
 
     def _ended_early(self, cell: Cell, reply: Measurement) -> bool:
         """Where lengths cannot be forced, replies may vary, and each stage's rows decide."""
@@ -114,7 +110,7 @@ class Clients:
         return is_short and not self._warmed_up and self._endpoint.force_length is not False
 
     async def _answer(
-        self, process: Process, cell: Cell, patience: Patience, calibrated: bool = True
+        self, process: Process, cell: Cell, retry_policy: RetryPolicy, calibrated: bool = True
     ) -> tuple[Cell, Measurement]:
         """The request as the server took it in the end, and its reply."""
         while True:
@@ -123,27 +119,23 @@ class Clients:
             if attempt.least_output_tokens:
                 self._endpoint = replace(self._endpoint, min_output_tokens=attempt.least_output_tokens)
             self.warnings += filter(None, [attempt.adapted])
-            following = patience.after(cell, [attempt])
+            following = retry_policy.after(cell, attempt)
             await asyncio.sleep(following.pause_s)
             if attempt.measured.ok:
                 return cell, attempt.measured
             if not following.drop_reason:
                 continue
             if attempt.measured.status is not Status.REJECTED or cell.prompt_tokens <= _LONG_PROMPTS[0]:
-                raise GiveUp(patience.last_error)
+                raise GiveUp(retry_policy.last_error)
             cell = Cell(cell.prompt_tokens // 2, cell.output_tokens // 2)  # Its context may be shorter than it says.
 
     async def _send_one(self, process: Process, cell: Cell, calibrated: bool = True) -> Attempt:
-        most_usd = self._endpoint.most_usd(cell, calibrated) + self._surcharge_usd
-        if self._allowance.requests_left < 1 or self._allowance.usd_left < most_usd:
-            raise OutOfBudget
-        self._allowance.charge(1, most_usd)
-        longest_s = self._endpoint.longest_request_s(cell.output_tokens) + _ANSWER_TIMEOUT_S
-        ((attempt,),) = await gather([process.call("measure", cell)], longest_s)
-        if attempt.measured.prompt_tokens and (usd := self._endpoint.billed_usd(attempt.measured, True)) is not None:
-            self._allowance.charge(0, usd - most_usd)
-            self._surcharge_usd += max(0.0, usd - most_usd)
-        return attempt
+        async def measure() -> Attempt:
+            longest_s = self._endpoint.longest_request_s(cell.output_tokens) + _ANSWER_TIMEOUT_S
+            attempt: Attempt = (await gather([process.call("measure", cell)], longest_s))[0]
+            return attempt
+
+        return await self._session.send(self._endpoint.most_usd(cell, calibrated), measure)
 
     async def why_down(self) -> str | None:
         """After a stage has drained, an overloaded server answers again. This is the error of one that does not."""
@@ -162,7 +154,7 @@ class Clients:
 
     def _most_usd(self, prompt_tokens: np.ndarray, output_tokens: np.ndarray) -> np.ndarray:
         usd = self._endpoint.most_usd_of(prompt_tokens.astype(float), output_tokens.astype(float))
-        return np.broadcast_to(usd + self._surcharge_usd, prompt_tokens.shape)
+        return np.broadcast_to(usd + self._session.surcharge_usd, prompt_tokens.shape)
 
     def _affordable(self, stage: Stage) -> tuple[int, float]:
         """How many of its requests may be sent, and the most that they can cost."""
@@ -189,7 +181,7 @@ class Clients:
         if most_requests < 1:
             raise OutOfBudget
         clients = min(count, stage.concurrency or len(stage.traffic), most_requests)
-        shares = _shares(stage, most_requests, clients, self._surcharge_usd)
+        shares = _shares(stage, most_requests, clients, self._session.surcharge_usd)
         processes = self.processes[: len(shares)]
         await gather(
             [one.call("prepare", share) for one, share in zip(processes, shares, strict=True)], _ANSWER_TIMEOUT_S

@@ -17,11 +17,11 @@ from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.executor import Executor, Process, WorkerLost
 from helmeff_ray.runner.group import gather
 from helmeff_ray.runner.job import Ending
-from helmeff_ray.runner.load_clients import Clients, OutOfBudget, Played, warm_up_cells
+from helmeff_ray.runner.load_clients import Clients, Played, warm_up_cells
 from helmeff_ray.runner.load_host import LoadHost
-from helmeff_ray.runner.patience import GiveUp
 from helmeff_ray.runner.recorder import Recorder
 from helmeff_ray.runner.service_job import Access, ServiceJob, key_advice
+from helmeff_ray.runner.session import GiveUp, OutOfBudget
 from helmeff_ray.sampling.rounds import Standing
 from helmeff_ray.serving import probe
 from helmeff_ray.serving.calibration.rows import has_failed

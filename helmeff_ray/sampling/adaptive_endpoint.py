@@ -48,7 +48,7 @@ class _Knowledge:
 
 
 class AdaptiveEndpoint(Policy):
-    """Cells under load, or with several completions, are each measured `repeats` times on top."""
+    """Cells with several completions are also measured, `repeats` times each."""
 
     waits_for_results = True
 
@@ -58,11 +58,11 @@ class AdaptiveEndpoint(Policy):
         self._known_from: tuple[int, int] | None = None
 
     def _alone(self) -> list[Cell]:
-        return sorted(cell for cell in self._cells if cell.is_one_sequence_alone)
+        return sorted(cell for cell in self._cells if cell.sequences == 1)
 
     def _others_due(self) -> list[Cell]:
         others = self._cells - set(self._alone())
-        return [cell for cell in others if self.history.rounds(cell) < self._settings.repeats]
+        return [cell for cell in others if self.history.repeats[cell] < self._settings.repeats]
 
     def _room(self) -> int:
         """How many more requests may be sent alone. Warm-ups and failures use it up too."""
@@ -155,7 +155,7 @@ class AdaptiveEndpoint(Policy):
 
     def progress(self) -> Standing:
         history, others = self.history, self._cells - set(self._alone())
-        done = sum(map(history.rounds, self._cells))
-        left = sum(max(0, self._settings.repeats - history.rounds(cell)) for cell in others)
+        done = sum(history.repeats[cell] for cell in self._cells)
+        left = sum(max(0, self._settings.repeats - history.repeats[cell]) for cell in others)
         room = min(self._room(), (self._config.budget.requests or _MOST_REQUESTS) - history.attempts)
         return Standing(done, done + left + (max(0, room) if self._alone() else 0))

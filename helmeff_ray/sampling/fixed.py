@@ -13,7 +13,7 @@ class Fixed(Policy):
         if phases := self._phases():
             yield from self._in_phases(phases)
             return
-        done = {cell: self.history.rounds(cell) for cell in self._unfinished()}
+        done = {cell: self.history.repeats[cell] for cell in self._unfinished()}
         if self._target.endpoint:
             yield self._endpoint_warmups()
         else:
@@ -23,7 +23,7 @@ class Fixed(Policy):
 
     def _phases(self) -> list[Phase]:
         """Empty unless the cells that are left have more steps than a load keeps as CUDA graphs."""
-        left = {cell: self._settings.repeats - self.history.rounds(cell) for cell in self._unfinished()}
+        left = {cell: self._settings.repeats - self.history.repeats[cell] for cell in self._unfinished()}
         if not (self.replays and needs_phases(left)):
             return []
         return plan_phases(left, self._target.cells, self._config.seed)
@@ -45,14 +45,14 @@ class Fixed(Policy):
         return sum(steps[shape] for phase in self._phases() for shape in phase.entering) or sum(steps.values())
 
     def _unfinished(self) -> list[Cell]:
-        return [cell for cell in self._cells if self.history.rounds(cell) < self._settings.repeats]
+        return [cell for cell in self._cells if self.history.repeats[cell] < self._settings.repeats]
 
     def _complete(self) -> bool:
         return not self._unfinished()
 
     def progress(self) -> Standing:
         repeats, history = self._settings.repeats, self.history
-        left = {cell: repeats - history.rounds(cell) for cell in self._unfinished()}
+        left = {cell: repeats - history.repeats[cell] for cell in self._unfinished()}
         total = repeats * len(self._cells)
         known = left.keys() <= history.latest_s.keys()
         seconds = sum(count * history.latest_s[cell] for cell, count in left.items()) if known else None

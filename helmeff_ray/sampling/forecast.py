@@ -28,9 +28,7 @@ def forecast(target: Target, config: Config) -> Forecast:
         return Forecast(0, 0)
     if target.endpoint:
         return _of_endpoint(target, target.endpoint, config)
-    sampling = config.sampling
-    requests = sum(cell.concurrency for cell in target.cells)
-    return Forecast(sampling.repeats * requests, sampling.warmups * requests)
+    return Forecast(config.sampling.repeats * len(target.cells), config.sampling.warmups * len(target.cells))
 
 
 def _of_endpoint(target: Target, endpoint: Endpoint, config: Config) -> Forecast:
@@ -38,12 +36,12 @@ def _of_endpoint(target: Target, endpoint: Endpoint, config: Config) -> Forecast
     warmups = _WARMED_CELLS_OF_AN_ENDPOINT * sampling.warmups
     dearest_usd = max(map(endpoint.most_usd, target.cells))
     if sampling.policy == "adaptive":
-        others = sum(cell.concurrency for cell in target.cells if not cell.is_one_sequence_alone)
+        others = sum(cell.sequences > 1 for cell in target.cells)
         trials = most_requests_alone(config) - warmups + sampling.repeats * others
         trials_usd = trials * dearest_usd
     else:
-        trials = sampling.repeats * sum(cell.concurrency for cell in target.cells)
-        trials_usd = sampling.repeats * sum(endpoint.most_usd(cell) * cell.concurrency for cell in target.cells)
+        trials = sampling.repeats * len(target.cells)
+        trials_usd = sampling.repeats * sum(map(endpoint.most_usd, target.cells))
     if budget.requests:
         trials = min(trials, max(0, budget.requests - warmups))
     most_usd = min(trials_usd, trials * dearest_usd) + warmups * dearest_usd

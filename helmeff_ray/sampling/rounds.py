@@ -86,7 +86,7 @@ class Policy(ABC):
 
     def take(self) -> Trial:
         cell, warmup = self._last = self._round.popleft()
-        repeat = None if warmup else self.history.rounds(cell) + self._timed_in_flight[cell]
+        repeat = None if warmup else self.history.repeats[cell] + self._timed_in_flight[cell]
         self._in_flight[cell] += 1
         if not warmup:
             self._timed_in_flight[cell] += 1
@@ -126,7 +126,7 @@ class Policy(ABC):
         if self._endpoint_warmed:
             return []
         self._endpoint_warmed = True
-        alone = sorted(cell for cell in self._cells if cell.is_one_sequence_alone)
+        alone = sorted(cell for cell in self._cells if cell.sequences == 1)
         if not alone:
             return []
         longest_prompt = max(alone, key=lambda cell: cell.prompt_tokens)  # With its shortest output.

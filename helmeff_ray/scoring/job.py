@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import logging
+import math
 from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
@@ -19,9 +20,9 @@ from helmeff_ray.interop.helm.runs import LEFT_OUT_FILE
 from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.executor import Executor
 from helmeff_ray.runner.job import Ending
-from helmeff_ray.runner.patience import GiveUp
 from helmeff_ray.runner.recorder import Recorder
 from helmeff_ray.runner.service_job import Access, ServiceJob
+from helmeff_ray.runner.session import GiveUp, OutOfBudget, Session
 from helmeff_ray.sampling.rounds import Standing
 from helmeff_ray.scoring import chat_template
 from helmeff_ray.scoring.entries import failure_words, note_fetched
@@ -29,7 +30,6 @@ from helmeff_ray.scoring.helm_process import Event, Helm, HelmCrashed, HelmProce
 from helmeff_ray.scoring.reasoning import is_plain_answer
 from helmeff_ray.scoring.relay import Rejected, Relay
 from helmeff_ray.scoring.replies import Replies
-from helmeff_ray.scoring.spending import Spending, Spent
 from helmeff_ray.scoring.stored import identity_of, outdated_runs, scored_entries, set_aside
 from helmeff_ray.store.outputs import log_path
 from helmeff_ray.sweep.endpoint import OWN_KEY_VARIABLE
@@ -64,7 +64,7 @@ class ScoreJob(ServiceJob):
         self._scored = scored_entries(self._run_dir, self.target, self._score.max_instances, self._known_outdated())
         self._failures: dict[str, str] = {}
         self._shortfall: str | None = None
-        self._spending: Spending | None = None
+        self._session: Session | None = None
         # The entry whose requests were last sent, and how often its server died under each.
         self._asking: str | None = None
         self._deaths = Counter[str]()
@@ -126,8 +126,12 @@ class ScoreJob(ServiceJob):
             task = await self._task(access)
         except (OSError, InputError) as error:
             return Ending("failed", str(error))
-        self._spending = self._spending or Spending(self._allowance, access.target.endpoint, bool(self.target.served))
-        relay = Relay(access, self._spending, self._score.reasoning_tokens)
+        if self._session is None:
+            # Each line of the ledger waits for the disk, and a server that the sweep started sends no bill.
+            keeps_ledger = not self.target.served or math.isfinite(self._allowance.requests)
+            requests_per_minute = access.target.endpoint.requests_per_minute
+            self._session = Session(self._allowance, requests_per_minute, self._allowance.minutes, keeps_ledger)
+        relay = Relay(access, self._session, self._score.reasoning_tokens)
         try:
             hidden, mask = self._hidden_variables(), self._secrets.out_of_log
             async with started(self._helm, self._score, task, self._folder, hidden, mask) as child:
@@ -136,7 +140,7 @@ class ScoreJob(ServiceJob):
             return Ending("failed", f"HELM failed: {error}; see {self._folder / 'helm.log'}")
         except GiveUp as error:
             return Ending("failed", str(error))
-        except Spent as error:
+        except OutOfBudget as error:
             done, total, _ = self.progress()
             self._shortfall = f"{error}, with {done} of {total} run entries scored; raise it, and resume"
             if not done:

@@ -5,36 +5,24 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from dataclasses import dataclass, replace
+from functools import partial
 
-from helmeff_ray import units
-from helmeff_ray.backends.api.client import Client, Exchange
-from helmeff_ray.backends.api.complaints import Complaint, retry_after_s
+from helmeff_ray.backends.api.attempt import Attempt
+from helmeff_ray.backends.api.complaints import Complaint
+from helmeff_ray.backends.api.connection import Connection
 from helmeff_ray.backends.api.dialect import Json, Question, Reply, Request, dig
-from helmeff_ray.backends.api.keys import without_secrets
-from helmeff_ray.backends.api.reading import read_exchange
-from helmeff_ray.backends.api.worker import headers_of, url_of
-from helmeff_ray.config.fields import merged
 from helmeff_ray.config.score import REASONING_TOKENS
 from helmeff_ray.network import proxy_for
-from helmeff_ray.runner.patience import GiveUp
 from helmeff_ray.runner.service_job import Access, key_advice
+from helmeff_ray.runner.session import ANSWERED, GiveUp, RetryPolicy, Session
 from helmeff_ray.scoring import questions
-from helmeff_ray.scoring.helm_process import shortened
 from helmeff_ray.scoring.reasoning import Answers, opens_reasoning
-from helmeff_ray.scoring.spending import Spending
-from helmeff_ray.specs import DialectSpec
 from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.measurement import Measurement, Status
+from helmeff_ray.sweep.measurement import Status
 
-_ATTEMPTS, _ATTEMPTS_WHEN_RATE_LIMITED = 6, 12
-_FIRST_BACK_OFF_S, _LONGEST_BACK_OFF_S, _LONGEST_WAIT_S = 0.2, 30, 3600
 _MOST_REPLY_BYTES = 2**27
-_ANSWERED = (Status.OK, Status.EMPTY)
-_HOPELESS = (Status.REFUSED, Status.TLS_ERROR, Status.NO_USAGE)
-# They serve timing, and would make a model write on past its answer.
+# These fields are for timing, and would make a model write on past its answer.
 _FORCING_FIELDS = ("ignore_eos", "min_tokens")
 # What leaving a field out does to a score. Replies are cut at their stop sequences in any case.
 _LOSSES = {
@@ -61,12 +49,11 @@ class _Filtered(Exception):
     pass
 
 
-class _Sent(NamedTuple):
-    exchange: Exchange
-    measured: Measurement
+@dataclass(frozen=True, kw_only=True)
+class _Sent(Attempt):
     complaint: Complaint | None
     request: Request
-    # Of HELM's sampling settings, those that were in it.
+    # The names of HELM's sampling settings that the request held.
     fields: list[str]
     # Its parsed body, and what its dialect reads in that. Both are empty if it is not of the dialect.
     message: Json
@@ -76,18 +63,14 @@ class _Sent(NamedTuple):
 class Relay:
     """Build it inside a running event loop."""
 
-    def __init__(self, access: Access, spending: Spending, reasoning_tokens: int = REASONING_TOKENS) -> None:
-        target = access.target
-        assert target.endpoint is not None and isinstance(target.spec, DialectSpec)
-        self._access, self._spending = access, spending
-        self._model, self._endpoint, self._spec = target.id or "", target.endpoint, target.spec
-        proxy = None if access.placement else proxy_for(self._endpoint.url)
-        self._secrets = [access.key, unquote(urlsplit(proxy or "").password or "")]
-        self._headers = headers_of(self._spec, self._endpoint, access.key)
-        self._client = Client(self._endpoint.timeout_s, proxy)
-        self._own_body = {name: value for name, value in self._endpoint.body.items() if name not in _FORCING_FIELDS}
-        self._least_cap, self._cap_field = self._endpoint.min_output_tokens, self._endpoint.output_cap_field
-        self._rejected_fields: set[str] = set()
+    def __init__(self, access: Access, session: Session, reasoning_tokens: int = REASONING_TOKENS) -> None:
+        endpoint = access.target.endpoint
+        assert endpoint is not None
+        self._access, self._session, self._retry_policy = access, session, RetryPolicy(key_advice(access))
+        self._connection = Connection(access.target, access.key, None if access.placement else proxy_for(endpoint.url))
+        self._spec = self._connection.spec
+        self._own_body = {name: value for name, value in endpoint.body.items() if name not in _FORCING_FIELDS}
+        self._least_cap = endpoint.min_output_tokens
         self._has_answered, self._least_echo_cap = False, 0
         # Anthropic refuses a cap that is not above the budget for thinking.
         thinking_budget = dig(self._own_body, "thinking", "budget_tokens") or 0
@@ -95,7 +78,7 @@ class Relay:
         self._room = max(_FIRST_ROOM, thinking_budget)
 
     async def answer(self, question: Question, with_room: bool = False, context_left: int | None = None) -> Json:
-        """Raises Rejected, GiveUp, Spent, or WorkerLost if its server has died.
+        """Raises Rejected, GiveUp, OutOfBudget, or WorkerLost if its server has died.
 
         `with_room` leaves room to reason even if no reply has shown the need. `context_left` is what the prompt leaves.
         """
@@ -176,88 +159,59 @@ class Relay:
             status = sent.measured.status
             if questions.was_filtered(sent.complaint, sent.reply):
                 raise _Filtered
-            if status in _ANSWERED:
+            if status in ANSWERED:
                 self._has_answered = True
                 return sent
-            words = shortened(" ".join(without_secrets(sent.measured.error or "", self._secrets).split()))
-            if status is Status.REJECTED and sent.complaint and self._adapt(sent):
+            if status is Status.REJECTED and sent.complaint and self._adapt(sent, sent.complaint):
                 continue
             await self._access.require_alive()
-            if status in _HOPELESS or (
-                sent.complaint and status is Status.REJECTED and self._is_unknown(sent.complaint)
-            ):
-                raise GiveUp(words + (key_advice(self._access) if sent.measured.http_status in (401, 403) else ""))
+            is_unknown = sent.unknown_model and not (self._has_answered or self._access.placement)
+            self._retry_policy.give_up_if_refused(sent.measured, is_unknown or status is Status.NO_USAGE)
             if status in (Status.REJECTED, Status.TOO_LARGE):
-                raise (_TooLong if _TOO_LONG.search(words) else Rejected)(f"the server says: {words}")
+                error = sent.measured.error or ""
+                raise (_TooLong if _TOO_LONG.search(error) else Rejected)(f"the server says: {error}")
             failures += 1
-            if failures >= (_ATTEMPTS_WHEN_RATE_LIMITED if status is Status.RATE_LIMITED else _ATTEMPTS):
-                raise GiveUp(f"a request failed {failures} times, the last with: {words}")
-            pause_s = retry_after_s(sent.exchange) or min(_FIRST_BACK_OFF_S * 2 ** (failures - 1), _LONGEST_BACK_OFF_S)
-            if pause_s > _LONGEST_WAIT_S:
-                raise GiveUp(f"it asks for a wait of {units.duration(pause_s)}; resume then. {words}")
-            self._spending.pacing.pause(pause_s)
+            self._session.pause(self._retry_policy.pause_before_retry(sent, failures))
 
-    def _is_unknown(self, complaint: Complaint) -> bool:
-        return complaint.is_about_model(self._model) and not (self._has_answered or self._access.placement)
+    def _cap(self, question: Question) -> int:
+        return max(question.max_tokens, self._least_echo_cap if question.echo else self._least_cap)
 
     async def _send(self, question: Question, keeps_tags: bool) -> _Sent:
-        def cap() -> int:
-            return max(question.max_tokens, self._least_echo_cap if question.echo else self._least_cap)
-
         # No tokenizer makes more tokens than there are bytes.
-        most = Cell(len(question.prompt.encode(errors="replace")), cap(), completions=question.completions)
-        reserved_usd = await self._spending.reserve(self._endpoint.most_usd(most, calibrated=False))
-        usd, answered = None, False
-        try:
-            request = Request(self._model, question.prompt, cap(), question.completions, stream=False)
-            fields = self._fields(question, keeps_tags)
-            body = json.dumps(self._body(request, fields)).encode()
-            url = url_of(self._spec, self._endpoint, request)
-            silence_s = self._endpoint.silence_s(request.output_tokens, stream=False)
-            exchange = await self._client.post(url, self._headers, body, _MOST_REPLY_BYTES, silence_s=silence_s)
-            measured, complaint = read_exchange(exchange, request, self._spec.dialect)
-            usd = self._endpoint.billed_usd(measured, exchange.sent is not None, request.completions)
-            answered = measured.status in _ANSWERED
-        finally:
-            self._spending.settle(reserved_usd, usd, answered)
+        most = Cell(len(question.prompt.encode(errors="replace")), self._cap(question), 1, question.completions)
+        most_usd = self._connection.endpoint.most_usd(most, calibrated=False)
+        return await self._session.send(most_usd, partial(self._post, question, keeps_tags))
+
+    async def _post(self, question: Question, keeps_tags: bool) -> _Sent:
+        """The request is built only when its turn has come, so that it uses what earlier replies have shown."""
+        connection = self._connection
+        request = Request(connection.model, question.prompt, self._cap(question), question.completions, stream=False)
+        fields = self._spec.dialect.sampling_fields(question)
+        if keeps_tags and self._spec.gives_log_probabilities:
+            fields = {name: value for name, value in fields.items() if name != "logprobs"} | {_KEEP_TAGS: False}
+        fields = connection.accepted(fields)
+        exchange = await connection.post(request, fields, self._own_body, _MOST_REPLY_BYTES)
+        attempt, complaint = connection.read(exchange, request)
         message, reply = {}, Reply()
         with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
             message = dict(json.loads(exchange.text))
             self._spec.dialect.read(message, 0, reply)
-        return _Sent(exchange, measured, complaint, request, list(fields), message, reply)
-
-    def _fields(self, question: Question, keeps_tags: bool) -> Json:
-        fields = self._spec.dialect.sampling_fields(question)
-        if keeps_tags and self._spec.gives_log_probabilities:
-            fields = {name: value for name, value in fields.items() if name != "logprobs"} | {_KEEP_TAGS: False}
-        return {name: value for name, value in fields.items() if name not in self._rejected_fields}
-
-    def _body(self, request: Request, fields: Json) -> Json:
-        body = self._spec.dialect.body(request)
-        if self._cap_field and "max_tokens" in body:
-            body[self._cap_field] = body.pop("max_tokens")
-        return merged(
-            merged(body, {"generationConfig": fields} if "generationConfig" in body else fields), self._own_body
+        return _Sent(
+            **vars(attempt), complaint=complaint, request=request, fields=list(fields), message=message, reply=reply
         )
 
-    def _adapt(self, sent: _Sent) -> bool:
-        """Whether the request is worth sending again, changed."""
-        complaint = sent.complaint
-        assert complaint is not None
-        if self._spec.may_rename_cap and not self._cap_field and "max_completion_tokens" in complaint.words:
-            self._cap_field = "max_completion_tokens"
+    def _adapt(self, sent: _Sent, complaint: Complaint) -> bool:
+        """Changes later requests if that may satisfy the server, and says whether it did."""
+        if self._connection.rename_cap(complaint):
             return True
         if sent.request.output_tokens == 0 and complaint.is_about("max_tokens"):
             self._least_echo_cap = 1  # SGLang generates at least one token.
             return True
-        least = complaint.least_output_cap(sent.request.output_tokens)
-        if least and "echo" not in sent.fields:
-            self._least_cap = max(self._least_cap, least)
+        if sent.least_output_tokens and "echo" not in sent.fields:
+            self._least_cap = max(self._least_cap, sent.least_output_tokens)
             return True
         needed = ("echo", "logprobs") if "echo" in sent.fields else ()
-        unwanted = {name for name in sent.fields if complaint.is_about(name) and name not in needed}
-        self._rejected_fields |= unwanted
-        return bool(unwanted)
+        return self._connection.drop_fields(complaint, [name for name in sent.fields if name not in needed])
 
     def _texts(self, sent: _Sent) -> list[str]:
         try:
@@ -311,15 +265,17 @@ class Relay:
 
     def _warnings(self, question: Question, sent: _Sent) -> list[str]:
         asked = self._spec.dialect.sampling_fields(question)
-        rejected = [name for name in asked if name in self._rejected_fields and name not in sent.fields]
+        rejected = [name for name in asked if name in self._connection.rejected_fields and name not in sent.fields]
         warnings = [_LOSSES.get(name, f"it rejects {name}") for name in rejected]
         own = self._own_body | (self._own_body.get("generationConfig") or {})
         if overridden := [name for name in own if name in asked or name.lower().endswith("tokens")]:
             warnings.append(f"its `body` sets {', '.join(overridden)}, in place of HELM's own")
         is_ours = "temperature" not in [*rejected, *overridden] and not question.echo
-        if is_ours and questions.ignores_temperature(question, sent.message, self._model, sent.measured.answered_by):
+        if is_ours and questions.ignores_temperature(
+            question, sent.message, self._connection.model, sent.measured.answered_by
+        ):
             warnings.append(_IGNORES_TEMPERATURE)
         return warnings
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._connection.close()

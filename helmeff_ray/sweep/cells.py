@@ -16,7 +16,7 @@ class Cell(NamedTuple):
     output_tokens: int
     batch_size: int = 1
     completions: int = 1
-    # Requests that are sent to an endpoint together.
+    # Above 1 only for rows that were imported, or that an earlier release sent in bursts. No fit uses them.
     concurrency: int = 1
 
     @property
@@ -36,12 +36,8 @@ class Cell(NamedTuple):
         """No other request of ours competes with it. Only such trials enter a fit."""
         return self.concurrency == SERVED_ALONE
 
-    @property
-    def is_one_sequence_alone(self) -> bool:
-        return self.served_alone and self.sequences == 1
-
     def __str__(self) -> str:
-        extras = {"b": self.batch_size, "n": self.completions, "c": self.concurrency}
+        extras = {"b": self.batch_size, "n": self.completions}
         suffix = "".join(f"-{letter}{value}" for letter, value in extras.items() if value > 1)
         return f"p{self.prompt_tokens}-o{self.output_tokens}{suffix}"
 
@@ -76,7 +72,7 @@ def grid_cells(grid: Grid, recorded: Collection[Cell] = ()) -> list[Cell]:
             cells |= {
                 cell
                 for cell in recorded
-                if all(not axis or size in axis for size, axis in zip(cell, block.axes, strict=True))
+                if all(not axis or size in axis for size, axis in zip(cell, block.axes, strict=False))
             }
         else:
             cells |= {Cell(*values) for values in itertools.product(*filter(None, block.axes))}

@@ -118,7 +118,7 @@ def endpoint_of(model: Model, dialect: DialectSpec) -> Endpoint:
 
 def served_as(cell: Cell, dialect: DialectSpec, endpoint: Endpoint) -> Fate:
     if cell.batch_size > 1:
-        return Fate(None, "an API takes one prompt at a time; see grid.concurrency")
+        return Fate(None, "an API takes one prompt at a time; see load.concurrency")
     if cell.completions > 1 and not dialect.several_completions:
         return Fate(None, f"{dialect.name} gives one completion only")
     return at_least(cell, endpoint.min_output_tokens)

@@ -1,10 +1,9 @@
 """What a target has done so far. It grows with the cells, not with the trials."""
 
-import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from helmeff_ray.sweep.cells import Cell
+from helmeff_ray.sweep.cells import SERVED_ALONE, Cell
 from helmeff_ray.sweep.measurement import Measurement
 
 _KEPT_RUNTIMES = 32
@@ -45,9 +44,5 @@ class History:
             return
         self.repeats[cell] += 1
         self.runtimes_s[cell].append(measured.runtime_s)
-        if denoised and cell.is_one_sequence_alone:
+        if denoised and cell.sequences == 1 and cell.concurrency == SERVED_ALONE:
             self.replies.append(measured)
-
-    def rounds(self, cell: Cell) -> int:
-        """Requests that were sent together count as one."""
-        return math.ceil(self.repeats[cell] / cell.concurrency)

@@ -32,8 +32,8 @@ def measure(words, *cells, key=None):
     async def work():
         worker = ApiWorker(target, load_text(config.prompts), key)
         try:
-            return [attempt.measured for cell in cells for attempt in await worker.measure(Cell(*cell))]
+            return [(await worker.measure(Cell(*cell))).measured for cell in cells]
         finally:
-            await worker.close()
+            await worker.connection.close()
 
     return asyncio.run(work())

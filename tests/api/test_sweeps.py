@@ -82,14 +82,6 @@ def test_a_killed_driver_cannot_hide_requests_from_the_budget(cli, provider, tmp
     assert cli(*words).code == 0 and len(provider.seen) == 40
 
 
-def test_load_is_measured_and_kept_out_of_the_fit(cli, tmp_path):
-    with Provider(one_at_a_time=True, first_token_s=0.02) as provider:
-        result = cli(*provider.words(*SMALL, "grid.concurrency=[1,4]", f"run_dir={tmp_path}"))
-    assert result.code == 0 and "requests at once" in result.out
-    assert len(timed(tmp_path)) == 12 + 48
-    assert {row["trials"] for row in cli("fit", tmp_path, "--format", "json").json} == {12}
-
-
 def test_cells_are_adapted_or_skipped_and_requests_are_paced_and_spread(cli, provider, tmp_path):
     provider.always = lambda body: len(body["input"].split()) > 900 and {"status": 400, "message": "Too many tokens"}
     grid = ["grid.prompt_tokens=[8,64,1000]", "grid.completions=[1,2]", "model.api.backend=openai-responses"]
@@ -107,7 +99,7 @@ def test_cells_are_adapted_or_skipped_and_requests_are_paced_and_spread(cli, pro
 
 
 def test_a_server_that_is_down_is_given_up(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("helmeff_ray.runner.patience._LONGEST_BACK_OFF_S", 0.01)
+    monkeypatch.setattr("helmeff_ray.runner.session._LONGEST_BACK_OFF_S", 0.01)
     with Provider() as provider:
         provider.always = lambda body: {"status": 503, "message": "Down for repairs"}
         result = cli(*provider.words(f"run_dir={tmp_path}"))

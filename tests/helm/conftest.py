@@ -5,8 +5,8 @@ import pytest
 from helmeff_ray.config.load import load_config
 from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.service_job import Access
+from helmeff_ray.runner.session import Session
 from helmeff_ray.scoring.relay import Relay
-from helmeff_ray.scoring.spending import Spending
 from helmeff_ray.store.ledger import Ledger
 from helmeff_ray.verbs.prepare import targets_of
 from tests.helm.exam import KEY, Examinee, write_mmlu
@@ -38,7 +38,7 @@ def ask(examinee, tmp_path):
 
         async def work():
             allowance = Allowance("api", Ledger(tmp_path), **limits)
-            relay = Relay(Access(target, KEY, None), Spending(allowance, target.endpoint, is_served=False))
+            relay = Relay(Access(target, KEY, None), Session(allowance))
             try:
                 return await asyncio.gather(*map(relay.answer, questions), return_exceptions=True)
             finally:

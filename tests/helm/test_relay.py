@@ -3,10 +3,9 @@
 import pytest
 
 from helmeff_ray.backends.api.dialect import Question
-from helmeff_ray.runner.patience import GiveUp
+from helmeff_ray.runner.session import GiveUp, OutOfBudget
 from helmeff_ray.scoring.relay import Rejected
 from helmeff_ray.scoring.replies import Replies
-from helmeff_ray.scoring.spending import Spent
 from helmeff_ray.store.ledger import Ledger
 from tests.helm.exam import KEY, Examinee
 
@@ -78,7 +77,10 @@ def test_requests_sent_together_stay_inside_the_dollars_and_use_most_of_them(ask
     limit = 0.2 + 10.5 * each_usd
     replies = ask("openai-chat", *[Question(PROMPT, 1)] * 60, words=PRICE, usd=limit)
     answered = sum(isinstance(reply, dict) for reply in replies)
-    assert len(examinee.seen) == answered >= 10 and sum(isinstance(reply, Spent) for reply in replies) == 60 - answered
+    assert (
+        len(examinee.seen) == answered >= 10
+        and sum(isinstance(reply, OutOfBudget) for reply in replies) == 60 - answered
+    )
     assert limit > Ledger(tmp_path).usd["api"] == pytest.approx(answered * each_usd)
 
 

@@ -51,10 +51,10 @@ def test_what_cannot_be_served_is_refused(cli, words, cause):
 
 @pytest.mark.cluster
 def test_any_command_is_a_target_of_a_grid_and_is_not_called_contention(cli, tmp_path):
-    words = [*GRID, serve_word(step_s=0.02), "grid.concurrency=[1,3]", LOCAL, f"run_dir={tmp_path}"]
+    words = [*GRID, serve_word(step_s=0.02), LOCAL, f"run_dir={tmp_path}"]
     result = cli(*words)
     assert result.code == 0 and "served, command" in result.out and "contention" not in result.out + result.err
-    assert {row["kind"] for row in rows(tmp_path)} == {"served"} and len(timed(tmp_path)) == 4 * 3 * (1 + 3)
+    assert {row["kind"] for row in rows(tmp_path)} == {"served"} and len(timed(tmp_path)) == 4 * 3
     (row,) = cli("predict", tmp_path, "--prompt-tokens", 96, "--output-tokens", 8, "--format", "json").json
     assert row["token_s"] == pytest.approx(0.0202, rel=0.3)
     assert "starting with the key [key]" in (tmp_path / "logs/m.log").read_text()

@@ -39,7 +39,6 @@ class Provider:
     # What goes wrong, as a dict; see `_answer`. Those in `faults` come first, one to a request.
     always: object = staticmethod(lambda body: {})
     faults: deque = field(default_factory=deque)
-    one_at_a_time: bool = False
     tls: object = None
     seen: list = field(default_factory=list)
 
@@ -50,7 +49,7 @@ class Provider:
         return ["+sweep=api", f"model.{name}.url={self.url}", f"model.{name}.id=m", *more]
 
     def __enter__(self):
-        self._loop, self._turn = asyncio.new_event_loop(), asyncio.Lock()
+        self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
@@ -90,10 +89,7 @@ class Provider:
         if "status" in fault:
             error = {"error": {"message": fault.get("message", "no"), "type": "some_error"}}
             return web.json_response(error, status=fault["status"], headers=fault.get("headers"))
-        if not self.one_at_a_time:
-            return await self._answer(request, seen, fault, began)
-        async with self._turn:
-            return await self._answer(request, seen, fault, time.perf_counter())
+        return await self._answer(request, seen, fault, began)
 
     def _said(self, seen, fault):
         body, settings = seen.body, seen.body.get("generationConfig", {})

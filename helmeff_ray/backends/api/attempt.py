@@ -8,8 +8,6 @@ class Attempt:
     """One request to an endpoint: its measurement, and what its answer means for the next."""
 
     measured: Measurement
-    # False if the request never left this machine, and so cannot have cost anything.
-    sent: bool = True
     retry_after_s: float | None = None
     # How later requests will differ, where this one was rejected for something that we can change.
     adapted: str | None = None

@@ -186,7 +186,7 @@ class Player:
             cost_usd=usd,
         )
         # A failing server says the same many times over.
-        error = sys.intern(self._worker.safe_words(measured.error)) if measured.error else None
+        error = sys.intern(self._worker.connection.safe_error(measured.error)) if measured.error else None
         chunk_times_s = measured.chunk_times_s if ok and self._stage.keeps_token_times else None
         token_times_s = [late_s + at for at in chunk_times_s] if chunk_times_s else None
         self.rows.add(figures, measured.status.value, error, token_times_s)
