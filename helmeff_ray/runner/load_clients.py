@@ -25,7 +25,7 @@ from helmeff_ray.store.stages import LOAD_ROWS, as_load_rows
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.endpoint import Endpoint
 from helmeff_ray.sweep.measurement import Measurement, Status
-from helmeff_ray.sweep.traffic import Stage, Traffic
+from helmeff_ray.sweep.traffic import Stage, Workload
 
 _POLL_S = 0.25
 # Time for the word to reach every client.
@@ -47,7 +47,7 @@ class Played:
     asked: AskedLengths
 
 
-def warm_up_cells(lengths: Traffic, context_tokens: int | None) -> tuple[Cell, Cell]:
+def warm_up_cells(lengths: Workload, context_tokens: int | None) -> tuple[Cell, Cell]:
     """The two that every client begins with. The second is as long as the stages' requests, within reason."""
     room = (context_tokens or math.inf) / 2
     prompt = min(np.clip(lengths.prompt_tokens.max(), *_LONG_PROMPTS), room)
@@ -216,7 +216,7 @@ class Clients:
         return Played(rows, cut_short, reduce(AskedLengths.plus, (own.asked for own in tally.counts)))
 
 
-def _lengths(traffic: Traffic) -> tuple[np.ndarray, np.ndarray]:
+def _lengths(traffic: Workload) -> tuple[np.ndarray, np.ndarray]:
     return traffic.prompt_tokens, traffic.output_tokens
 
 
@@ -227,7 +227,7 @@ def _shares(stage: Stage, most_requests: int, clients: int, surcharge_usd: float
         own = slice(number, None, clients)
         arrivals = None if traffic.arrival_s is None else traffic.arrival_s[own]
         users = stage.concurrency and len(range(stage.concurrency)[own])
-        part = replace(stage, traffic=Traffic(traffic.prompt_tokens[own], traffic.output_tokens[own], arrivals))
+        part = replace(stage, traffic=Workload(traffic.prompt_tokens[own], traffic.output_tokens[own], arrivals))
         own_requests = len(range(most_requests)[own])
         shares.append(Share(replace(part, concurrency=users), own_requests, prefix_seed, surcharge_usd))
     return shares

@@ -25,15 +25,14 @@ from helmeff_ray.runner.session import GiveUp, OutOfBudget
 from helmeff_ray.sampling.rounds import Standing
 from helmeff_ray.serving import probe
 from helmeff_ray.serving.calibration.rows import has_failed
-from helmeff_ray.serving.stage_checks import Spoilt, is_client_limited, judge, remarks, why_spoilt
-from helmeff_ray.serving.stage_outages import unexplained_failures
-from helmeff_ray.serving.stage_summary import Limits, Requests, has_status
+from helmeff_ray.serving.stage_checks import Spoilt, is_client_limited, judge, remarks, unexplained_failures, why_spoilt
+from helmeff_ray.serving.stage_summary import SLO, Requests, has_status
 from helmeff_ray.store.manifest import ServerLimits, StageRecord
 from helmeff_ray.store.stages import read_stage, write_stage
 from helmeff_ray.sweep.measurement import Status
 from helmeff_ray.sweep.prompts import PromptText
 from helmeff_ray.sweep.stages import PlannedStage, identity_of, stages_of
-from helmeff_ray.sweep.traffic import Stage, Traffic
+from helmeff_ray.sweep.traffic import Stage, Workload
 
 # What one client keeps up with easily: this many events of a stream a second, of which a request is worth this many.
 _EVENTS_PER_S, _EVENTS_A_REQUEST = 12_000, 12
@@ -53,7 +52,7 @@ class _Outage(Exception):
 class LoadJob(ServiceJob):
     def __init__(
         self,
-        source: Traffic | None,
+        source: Workload | None,
         turns: Mapping[str, asyncio.Lock],
         recorder: Recorder,
         allowance: Allowance,
@@ -101,7 +100,7 @@ class LoadJob(ServiceJob):
         failed_its_check = stored.purpose == "check" and has_failed(Requests.of(rows))
         return stored.cut_short or stored.client_limited or failed_its_check or why_spoilt(stored, rows) is not None
 
-    def _missing_stages(self, source: Traffic) -> Iterator[Stage]:
+    def _missing_stages(self, source: Workload) -> Iterator[Stage]:
         """Once a stage is overloaded, a heavier one of its kind would show nothing more."""
         lightest_overload = {"rate": math.inf, "users": math.inf}
         for planned in stages_of(self._load, source, self._config.seed):
@@ -118,7 +117,7 @@ class LoadJob(ServiceJob):
         stage = self._named_apart(planned.draw())
         if stage.name not in self.record.stages or self._is_due_again(stage.name):
             return stage
-        verdict = judge(self.record.stages[stage.name], self._rows_of(stage.name), Limits())
+        verdict = judge(self.record.stages[stage.name], self._rows_of(stage.name), SLO())
         self._overloaded[planned.name] = verdict.figures["overloaded"]
         return None
 

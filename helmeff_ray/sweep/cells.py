@@ -31,11 +31,6 @@ class Cell(NamedTuple):
     def batch_tokens(self) -> int:
         return self.sequences * self.tokens
 
-    @property
-    def served_alone(self) -> bool:
-        """No other request of ours competes with it. Only such trials enter a fit."""
-        return self.concurrency == SERVED_ALONE
-
     def __str__(self) -> str:
         extras = {"b": self.batch_size, "n": self.completions}
         suffix = "".join(f"-{letter}{value}" for letter, value in extras.items() if value > 1)
@@ -72,7 +67,7 @@ def grid_cells(grid: Grid, recorded: Collection[Cell] = ()) -> list[Cell]:
             cells |= {
                 cell
                 for cell in recorded
-                if all(not axis or size in axis for size, axis in zip(cell, block.axes, strict=False))
+                if all(not axis or size in axis for size, axis in zip(cell, block.axes, strict=True))
             }
         else:
             cells |= {Cell(*values) for values in itertools.product(*filter(None, block.axes))}

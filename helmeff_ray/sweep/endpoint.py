@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from helmeff_ray.config.prices import TokenPrice
+from helmeff_ray.config.prices import Price
 from helmeff_ray.config.schema import Model
 from helmeff_ray.network import is_loopback
 from helmeff_ray.registry import dialect_of_route
@@ -43,7 +43,7 @@ class Endpoint:
     requests_per_minute: float | None
     timeout_s: float
     optional: bool
-    price: TokenPrice | None
+    price: Price | None
     retired: date | None = None
 
     @property

@@ -9,22 +9,23 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from helmeff_ray.arguments import Caller, called_by
 from helmeff_ray.config.load_test import MAX_REQUESTS_A_STAGE
 from helmeff_ray.config.schema import Config
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.traffic import read_traffic
+from helmeff_ray.interop.traffic import read_workload
 from helmeff_ray.runner.driver import JobFactory
 from helmeff_ray.runner.load_clients import warm_up_cells
 from helmeff_ray.runner.load_job import LoadJob
 from helmeff_ray.sampling.forecast import Forecast
 from helmeff_ray.serving import probe
 from helmeff_ray.serving.outcome import probe_row
-from helmeff_ray.serving.stage_summary import Limits
+from helmeff_ray.serving.stage_summary import SLO
 from helmeff_ray.store.manifest import Manifest
 from helmeff_ray.sweep.cells import Cell, grid_cells
 from helmeff_ray.sweep.stages import PlannedStage, identity_of, stages_of, traffic_of_grid
 from helmeff_ray.sweep.target import Target
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from helmeff_ray.verbs.stages import stage_rows, stage_table
 from helmeff_ray.verbs.tables import table_of, warn_once
 
@@ -55,7 +56,7 @@ def _require_loadable(target: Target, config: Config) -> None:
         )
 
 
-def _source(config: Config) -> tuple[Traffic | None, list[tuple[str, str]]]:
+def _source(config: Config) -> tuple[Workload | None, list[tuple[str, str]]]:
     load = config.load
     assert load is not None
     if load.probe:
@@ -71,11 +72,9 @@ def _source(config: Config) -> tuple[Traffic | None, list[tuple[str, str]]]:
 @functools.lru_cache(maxsize=1)
 def _read_once(
     path: Path, changed: int | None, columns: tuple[tuple[str, str], ...], needs_times: bool
-) -> tuple[Traffic, list[str]]:
-    try:
-        return read_traffic(path, dict(columns), needs_times=needs_times)
-    except InputError as error:
-        raise InputError(str(error).replace("--column ", "load.columns.")) from error
+) -> tuple[Workload, list[str]]:
+    with called_by(Caller(columns_key="load.columns")):
+        return read_workload(path, dict(columns), needs_times=needs_times)
 
 
 def _stages(config: Config) -> Iterator[PlannedStage]:
@@ -125,7 +124,7 @@ def forecast(target: Target, config: Config) -> Forecast:
 def outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config) -> pa.Table:
     """The stages that this sweep asks for, and not others that the folder may hold."""
     assert config.load is not None
-    limits = Limits(config.load.first_token_s, config.load.token_s)
+    limits = SLO(config.load.first_token_s, config.load.token_s)
     played = {stage.partition("#")[0] for name in names for stage in manifest.targets[name].stages}
     asked = {(stage.name, identity_of(stage.draw())) for stage in _stages(config) if stage.name in played}
     rows = []

@@ -66,7 +66,7 @@ def test_dollars_are_a_hard_limit_across_a_resume(cli, provider, tmp_path):
     provider.faults.extend([{}, {}, {"break": "reset"}])
     for _ in range(2):
         result = cli(*words, "budget.usd=2")
-        assert result.code == 0 and "budget.usd is spent" in result.err and "first token" in result.out
+        assert result.code == 0 and "budget.usd is spent" in result.err and "TTFT" in result.out
         assert 1.4 < billed() <= 2
     assert cli(*words, "budget.usd=3").code == 0 and 2 < billed() <= 3
 
