@@ -28,7 +28,7 @@ from helmeff_ray.serving.calibration.rows import has_failed
 from helmeff_ray.serving.stage_checks import Spoilt, is_client_limited, judge, remarks, unexplained_failures, why_spoilt
 from helmeff_ray.serving.stage_summary import SLO, Requests, has_status
 from helmeff_ray.store.manifest import ServerLimits, StageRecord
-from helmeff_ray.store.stages import read_stage, write_stage
+from helmeff_ray.store.stages import write_stage
 from helmeff_ray.sweep.measurement import Status
 from helmeff_ray.sweep.prompts import PromptText
 from helmeff_ray.sweep.stages import PlannedStage, identity_of, stages_of
@@ -84,7 +84,7 @@ class LoadJob(ServiceJob):
         return Standing(done, max(done, self._requests_before + self._requests_expected))
 
     def _rows_of(self, name: str) -> pa.Table:
-        return read_stage(self._writer.run_dir, self.record.stages[name])
+        return self._writer.run.targets[self.target.name].requests(name)
 
     def _next_stage(self) -> Stage | None:
         if self._source is None:

@@ -8,14 +8,16 @@ import pyarrow as pa
 from helmeff_ray.analysis.models.model_file import fit_run
 from helmeff_ray.analysis.models.summary import side_tables, summary_rows
 from helmeff_ray.store.manifest import Manifest
+from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.tables import table_of, warn_once
 
 
 def grid_outcome(run_dir: Path, manifest: Manifest, names: list[str]) -> pa.Table:
-    models = {model.target: model for model in fit_run(run_dir)}
+    run = Run(run_dir, manifest)
+    models = {model.target: model for model in fit_run(run)}
     rows: list[dict[str, Any]] = []
     for name in names:
-        unfitted = {"target": name, "backend": manifest.targets[name].settings["backend"]}
+        unfitted = {"target": name, "backend": run.targets[name].backend}
         rows += summary_rows(models[name]) if name in models else [unfitted]
     warn_once((name, note) for name in names if name in models for note in models[name].warnings)
     return table_of(rows, **side_tables(models.values()))

@@ -22,6 +22,7 @@ from helmeff_ray.serving import probe
 from helmeff_ray.serving.outcome import probe_row
 from helmeff_ray.serving.stage_summary import SLO
 from helmeff_ray.store.manifest import Manifest
+from helmeff_ray.store.run import Run
 from helmeff_ray.sweep.cells import Cell, grid_cells
 from helmeff_ray.sweep.stages import PlannedStage, identity_of, stages_of, traffic_of_grid
 from helmeff_ray.sweep.target import Target
@@ -136,10 +137,9 @@ def outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config)
 
 
 def probe_outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config) -> pa.Table:
-    rows = []
+    rows, targets = [], Run(run_dir, manifest).targets
     for name in names:
-        record = manifest.targets[name]
-        row, notes = probe_row(run_dir, name, record) if record.stages else ({"target": name}, [])
+        row, notes = probe_row(targets[name]) if targets[name].stages else ({"target": name}, [])
         warn_once((name, note) for note in notes)
         rows.append(row)
     return table_of(rows)
