@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from helmeff_ray.arguments import flag
 from helmeff_ray.interop import summary_table, under_load
 from helmeff_ray.interop.clock import PER_SECOND, unit_in
 from helmeff_ray.interop.columns import BATCH_SIZE, OUTPUT_TOKENS, PROMPT_TOKENS, Column, candidates, plain
@@ -112,7 +113,8 @@ def _kinds(table: RequestTable, overridden: bool) -> pa.ChunkedArray:
     texts = [text for text in pc.unique(cells).drop_null().to_pylist() if text.lower() not in BLANK_WORDS]
     if not overridden:
         unknown = pa.array([text for text in texts if plain(text) not in _KINDS], pa.string())
-        problem = "kind {kind!r:.40} is neither idealized nor denoised. Correct it, or give --kind for the whole file"
+        way_out = f"Correct it, or give {flag('--kind')} for the whole file"
+        problem = "kind {kind!r:.40} is neither idealized nor denoised. " + way_out
         refuse_first(table, pc.is_in(cells, unknown).to_numpy(), problem)
     kinds = pa.array([_KINDS.get(plain(text)) for text in texts], pa.string())
     return pc.take(kinds, pc.index_in(cells, pa.array(texts, pa.string())))

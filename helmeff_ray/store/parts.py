@@ -26,7 +26,7 @@ _BLOCK_BYTES = 2**22
 @dataclass(frozen=True)
 class Part:
     name: str
-    # None for a part that was stored before there was a list.
+    # None where the folder has no list.
     crc32: int | None = None
 
     @property
@@ -124,7 +124,7 @@ def _read_list(path: Path) -> list[Part] | None:
 
 
 def _take_over(run_dir: Path) -> int:
-    """Finish what a killed driver began, and list the parts of an earlier release. Returns the last part's number."""
+    """Finish what a killed driver began, and list the parts if nothing does. Returns the last part's number."""
     folder = run_dir / "trials"
     trials_folder(run_dir).mkdir(exist_ok=True)
     trials_folder(run_dir).rename(folder)

@@ -123,7 +123,7 @@ def _is_told(part: Confined, whole: list[Finding], cells: list[Cell]) -> bool:
 
 def _labelled(findings: list[Finding], pair: Pair, limit: float | None) -> list[Finding]:
     differences = None
-    if pair.new.record.environment is not None:
+    if pair.new.has_loaded:
         differences = describe_differences(pair.bases, pair.new)
     base_target = ", ".join(dict.fromkeys(base.name for base in pair.bases))
     return [

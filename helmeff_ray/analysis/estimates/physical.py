@@ -158,7 +158,7 @@ class Deployment:
     shape: Architecture
     tp: int
     dtype: str
-    # None for an imported log or a run of an earlier release, whose shape is then taken to be plain.
+    # None where the run does not record it, as for an imported log. The architecture is then taken to be plain.
     anatomy: Anatomy | None = None
 
     @property
