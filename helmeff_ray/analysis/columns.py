@@ -40,7 +40,7 @@ def samples_of(trials: pa.Table) -> Samples:
 
 
 def good_trials(trials: pa.Table) -> pa.Table:
-    """Those that a fit may use."""
+    """The trials that a fit may use."""
     field = pc.field
     counted = (field("prompt_tokens") > 0) & (field("output_tokens") > 0) & (field("runtime_s") > 0)
     return trials.filter(TIMED_ALONE & counted)

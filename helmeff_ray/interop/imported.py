@@ -85,7 +85,7 @@ class Importer:
     # For a log or a folder: given the path and the first bytes of its file. A JSON format has `matches` instead.
     recognizes: Callable[[Path, bytes], bool] | None
     read: Callable[[Path, ImportOptions], list[Imported]]
-    # Of the files to take from a folder.
+    # The suffixes of the files to take from a folder.
     suffixes: tuple[str, ...] = ()
     # The format's own rules for a target, applied after the user's flags.
     complete: Callable[[Imported, Path], None] | None = None

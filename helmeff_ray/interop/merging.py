@@ -34,7 +34,7 @@ class Merge:
     # The rows that the folder has already, and those to be added.
     stored: pa.Table
     trials: list[pa.Table] = field(default_factory=list)
-    # By the names of a target and its stage, the rows to be written.
+    # The rows to be written, by the names of a target and its stage.
     stages: dict[tuple[str, str], pa.Table] = field(default_factory=dict)
     # By source, the name that each of its targets has here.
     names: dict[Path, dict[str, str]] = field(default_factory=dict)

@@ -51,7 +51,7 @@ def as_record(target: Imported, source: Path) -> TargetRecord:
 
 
 def _as_it_was(target: Imported, stored: TargetRecord, settings: dict[str, Any], trials: int) -> TargetRecord:
-    """But for what the flags, or cells that were edited, say."""
+    """The exported record, changed only where a flag or an edited cell says otherwise."""
     found = {"device": target.device, "dtype": target.dtype, "gpus": target.gpus}
     found = {key: value for key, value in found.items() if value}
     changed = {"kind": target.kind} | ({"architecture": settings["architecture"]} if target.architecture else {})
@@ -98,7 +98,7 @@ def _joined(*caveats: str | None) -> str | None:
 
 
 def _caveat(target: Imported) -> str | None:
-    """That of each of its rows."""
+    """The caveat that each of its rows gets."""
     caveats = list(target.caveats)
     if target.trials is not None and "caveat" in target.trials.column_names:
         caveats += pc.unique(target.trials["caveat"]).drop_null().to_pylist()
@@ -119,7 +119,7 @@ def _harmless_notes(target: Imported) -> list[str]:
 
 
 def as_trials(target: Imported) -> pa.Table:
-    """With every column of a run folder, and times scaled."""
+    """The target's trials with every column of a run folder, and with their times scaled."""
     given = target.trials
     assert given is not None
     columns = {

@@ -26,7 +26,7 @@ def _as_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def without_guards(table: pa.Table) -> pa.Table:
-    """Its text as it was before `write_csv`."""
+    """The table with its text as it was before `write_csv` escaped it."""
     columns = [
         pc.replace_substring_regex(column, f"^'({_FORMULA})", r"\1", max_replacements=1)
         if pa.types.is_string(column.type)

@@ -51,7 +51,7 @@ _SIZES = ("batch_size", "completions", "concurrency")
 
 
 def read_any_table(path: Path, options: ImportOptions) -> list[Imported]:
-    """Of requests, or of stages."""
+    """Reads a table whose rows are requests or stages."""
     chosen = options.columns
 
     def count_wanted(headings: Sequence[str]) -> int:

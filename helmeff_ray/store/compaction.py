@@ -87,7 +87,7 @@ def _swap(new: Path, old: Path, aside: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """In one step, which Linux can do on local file systems."""
+    """Swaps two folders in one step, which Linux can do on local file systems."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     paths = _CURRENT_FOLDER, os.fsencode(first), _CURRENT_FOLDER, os.fsencode(second)
     return rename is not None and rename(*paths, _RENAME_EXCHANGE) == 0

@@ -44,7 +44,7 @@ class Load(Record):
     driver: str | None = None
     load_s: float | None = None
     measuring_s: float | None = None
-    # Of CUDA graphs. It is not part of `measuring_s` or `energy_j`.
+    # The time spent capturing CUDA graphs. It is not part of `measuring_s` or `energy_j`.
     recording_s: float | None = None
     energy_j: float | None = None
     gpu_memory_used_bytes: int | None = None
@@ -65,7 +65,7 @@ class StageRecord(Record):
     concurrency: int | None = None
     seconds: float | None = None
     shared_prefix: float = 0.0
-    # Stands for the lengths and times that were asked for, so that a resume can tell another workload.
+    # A checksum of the lengths and times that were asked for, so that a resume can tell another workload.
     asked: str | None = None
     # The mean lengths that its successful requests asked for. None where that is not known.
     asked_prompt_tokens: float | None = None
@@ -76,7 +76,7 @@ class StageRecord(Record):
     # Whether the client fell behind, so that its times are partly the client's own.
     client_limited: bool = False
     clients: int | None = None
-    # By its budget.
+    # Whether its budget ended it early.
     cut_short: bool = False
     warnings: list[str] = []
     requests: int = 0
@@ -96,7 +96,7 @@ class StageRecord(Record):
 
 
 class ServerLimits(Record):
-    """What a server's scheduler may not pass. None is what nobody has said."""
+    """A scheduler's max_num_batched_tokens, max_num_seqs and KV cache size. Each is None if it was not stated."""
 
     step_tokens: int | None = None
     max_sequences: int | None = None
@@ -130,11 +130,11 @@ class TargetRecord(Record):
     trials_planned: int = 0
     loads: list[Load] = []
     stages: dict[str, StageRecord] = {}
-    # By HELM's run entry.
+    # The state of each of HELM's run entries.
     scores: dict[str, Any] = {}
     # The longest request that its server says it takes.
     server_context_tokens: int | None = None
-    # As its server or the user stated them.
+    # The scheduler's limits, as its server or the user stated them.
     limits: ServerLimits = ServerLimits()
 
     @property

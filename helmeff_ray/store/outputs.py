@@ -28,5 +28,5 @@ def require_outside_runs(output: Path) -> None:
 
 
 def log_path(run_dir: Path, target: str) -> Path:
-    """Of a target's server."""
+    """The path of the log of a target's server."""
     return run_dir / "logs" / f"{quote(target.replace('/', '.'), safe='+')}.log"

@@ -40,7 +40,7 @@ LOAD_ROWS = pa.schema(
 
 
 def as_load_rows(given: pa.Table, target: str, stage: str) -> pa.Table:
-    """With every column, from a table that has any of them."""
+    """The rows with every column of LOAD_ROWS, from a table that has only some of them."""
     constants = {"target": target, "stage": stage} | ({} if "status" in given.column_names else {"status": "ok"})
     columns = [
         given[field.name].cast(field.type)

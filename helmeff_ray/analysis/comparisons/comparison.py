@@ -27,7 +27,7 @@ class Axes(NamedTuple):
 
 class Figure(NamedTuple):
     seconds: float
-    # At 95%, as a share of the time. NaN where the model has none.
+    # The 95% margin, as a share of the time. It is NaN where the model has none.
     margin: float
 
 

@@ -20,7 +20,7 @@ class Verdict(StrEnum):
     FASTER = "faster"
     WITHIN_NOISE = "within noise"
     NO_INTERVAL = "no interval"
-    # Of what worked in a baseline and does not now.
+    # The verdicts below are for what worked in a baseline and fails now.
     LOST = "lost"
     MORE_FAILURES = "more failures"
     FAILED = "failed"

@@ -116,12 +116,12 @@ class CellTimes:
     log_s: Floats
     noise: Floats
     bias: Floats
-    # Of the noise in the run that shows it least well.
+    # The degrees of freedom of the noise, in the run that has the fewest.
     freedom: float
 
 
 def cell_times(runs: Sequence[RunTarget]) -> CellTimes:
-    """At the cells of the last run for which every run has a time."""
+    """The times at those cells of the last run for which every run has one."""
     measured = [_floors(run) if model_of(run).kind == "denoised" else _centres(run) for run in runs]
     cells, columns = [], []
     for cell in _candidates(runs[-1]):

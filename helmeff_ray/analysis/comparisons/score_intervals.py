@@ -25,7 +25,7 @@ class Stratum(NamedTuple):
     """One scenario's part of a score."""
 
     weight: float
-    # By instance.
+    # The value of each instance.
     values: Mapping[str, float]
 
 
@@ -36,7 +36,7 @@ class Sample:
     strata: Mapping[Hashable, Stratum]
     # Whether no value can lie outside 0 to 1.
     is_share: bool
-    # Of the score itself, where its values have no such bounds.
+    # The bounds of the score itself, where its values have no such bounds.
     bounds: Interval | None = None
 
 

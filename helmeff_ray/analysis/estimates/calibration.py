@@ -143,7 +143,7 @@ def _fit(targets: Sequence[TimedModel], device: str | None) -> optimize.Optimize
     weights = np.repeat(_CELLS_WORTH / counts, counts)
 
     def residuals(logarithms: Floats) -> Floats:
-        """Of one stack, or of one in each row."""
+        """`logarithms` holds the constants of one stack, or of one stack in each row."""
         scores = cells.errors(Stack(*np.exp(logarithms.T)[..., None]), sizes) / _CELL_ERROR
         cauchy_loss = _OUTLYING_SCORE**2 * np.log1p((scores / _OUTLYING_SCORE) ** 2)
         return np.hstack([(logarithms - centre) / spread, np.sign(scores) * np.sqrt(cauchy_loss * weights)])

@@ -63,7 +63,7 @@ class DurationEstimator:
     def __init__(self, run_dirs: Sequence[Path]) -> None:
         self._earlier = fitted_targets(map(Run.open, run_dirs))
         self._calibrations: dict[str, CalibratedStack | None] = {}
-        # By target, why the runs could not time it.
+        # For each target, why the earlier runs could not time it.
         self.notes: dict[str, str] = {}
 
     @property
@@ -92,7 +92,7 @@ class DurationEstimator:
         return Duration(one_round.measuring_s * requests / concurrency, Basis.SCORING) if one_round else None
 
     def one_round(self, target: Target, gpu: Gpu | None) -> Duration | None:
-        """Of one trial in every cell."""
+        """The time that one trial in every cell takes."""
         if not (target.runs_engine and target.cells):
             return None
         for earlier in self._on_its_gpu(target):
@@ -117,7 +117,7 @@ class DurationEstimator:
         return Duration(float(runtime_s(stack, sizes, prompt, output, sequences).sum()), basis)
 
     def _on_its_gpu(self, target: Target) -> list[RunTarget]:
-        """Those of other GPUs serve only where there are no others."""
+        """The earlier targets on the same type of GPU, or all of them if there is none."""
         own = [one for one in self._earlier if is_of_type(model_of(one).device or "", target.accelerator or "")]
         return own or self._earlier
 

@@ -100,7 +100,7 @@ class Sizes(NamedTuple):
     layers: Any
     hidden: Any
     vocabulary: Any
-    # In one layer, and in one of its experts.
+    # The parameters of one layer's attention, and of one of its experts.
     attention_parameters: Any
     expert_parameters: Any
     experts: Any
@@ -128,14 +128,14 @@ class Sizes(NamedTuple):
 
     @property
     def flops_per_token(self) -> float:
-        """In one layer, without attention over the context."""
+        """The FLOPs in one layer, without attention over the context."""
         return 2.0 * (self.attention_parameters + self.active_experts * self.expert_parameters)
 
     def attention_flops(self, tokens: Floats, context: Floats) -> Floats:
         return 4.0 * tokens * self._attended(context) * self.query_width
 
     def cache_bytes(self, context: Floats | float) -> Floats:
-        """Of one layer and one sequence."""
+        """The bytes of KV cache for one layer and one sequence."""
         return 2.0 * self._attended(context) * self.cache_width * self.value_bytes
 
 

@@ -44,7 +44,7 @@ class CostModel(BaseModel):
     architecture: Architecture | None = None
     anatomy: Anatomy | None = None
     variant: str | None = None
-    # Measured, of all its GPUs together.
+    # The measured power of all its GPUs together.
     watts: float | None = None
     # Whether its steps are known to have been replayed, and its weights to be quantized.
     cuda_graphs: bool = False
@@ -52,7 +52,7 @@ class CostModel(BaseModel):
     # The part of a typical request in which the device worked, where that was measured.
     device_share: float | None = None
     surfaces: list[Surface] = []
-    # In place of the surfaces, after `fit --method helm`.
+    # After `fit --method helm`, this takes the place of the surfaces.
     helm: HelmModel | None = None
     variance: Variance | None = None
     # Why there is no surface.
@@ -78,7 +78,7 @@ class CostModel(BaseModel):
         )
 
     def prompt_lengths(self) -> dict[tuple[int, int], list[float]]:
-        """By batch size and completions. Empty if there is no fit."""
+        """The fitted prompt lengths for each batch size and number of completions. Empty if there is no fit."""
         if self.helm:
             return {(1, 1): sorted(map(float, self.helm.runtime_for_prompt_tokens))}
         return {(one.batch_size, one.completions): one.prompt_tokens for one in self.surfaces}

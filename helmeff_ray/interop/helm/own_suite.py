@@ -79,7 +79,7 @@ class OwnSuite(NamedTuple):
 
 
 def suite_folder(run_dir: Path) -> Path:
-    """As `helm-summarize -o RUN/scores --suite helmeff` expects it."""
+    """The suite is where `helm-summarize -o RUN/scores --suite helmeff` expects it."""
     return run_dir / "scores" / "runs" / SUITE
 
 
@@ -109,7 +109,7 @@ def read_notes(folder: Path) -> RunNotes:
 
 
 def notes_of_target(run_dir: Path, target: str) -> dict[Path, RunNotes]:
-    """By the folder of each of its runs."""
+    """The notes of each of the target's HELM runs, by the run's folder."""
     named = helm_model_of(target).replace("/", "_")
     folders = [file.parent for file in suite_folder(run_dir).glob(f"*model={named}*/{NOTES_FILE}")]
     return {folder: notes for folder in folders if (notes := read_notes(folder)).target == target}
@@ -142,7 +142,7 @@ def _methods(runs: list[RunNotes]) -> Iterator[str]:
 
 
 def _caveats(runs: list[RunNotes]) -> list[str]:
-    """Of all the runs of one target."""
+    """The caveats of all the runs of one target."""
     replies = sum((Counter(one.replies) for one in runs), Counter[str]())
     unanswered = [
         f"{replies[outcome]:,} of its {replies.total():,} replies {words}, and count as wrong"

@@ -39,7 +39,7 @@ class Stat(Loose):
     sum: float = 0
 
     def is_score(self, metric: str, split: str, perturbation: str | None) -> bool:
-        """Of a perturbation, the worst case is the score."""
+        """For a perturbation, the score is its worst case."""
         if self.name.name != metric or self.name.split not in (split, _EVERY_SPLIT):
             return False
         change = self.name.perturbation

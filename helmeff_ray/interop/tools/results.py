@@ -52,7 +52,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 class Request(BaseModel):
-    """As its tool timed it: from when it was sent."""
+    """A request as its tool timed it, from the moment that it was sent."""
 
     arrival_s: _Seconds | None = None
     # How long after it was due.
