@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from helmeff_ray.config.load_test import MAX_RATE, MAX_SECONDS
 from helmeff_ray.serving.capacity import Capacity
 from helmeff_ray.serving.stage_summary import SLO
+from helmeff_ray.store.run import RunTarget
 from helmeff_ray.verbs.question import WorkloadLike
-from helmeff_ray.verbs.servers import StoredTarget
 
 # Long enough for a 95th percentile, and for the batch to fill many times over.
 _LEAST_SECONDS, _LEAST_REQUESTS, _LEAST_LIFETIMES = 60, 400, 15
@@ -22,7 +22,7 @@ _KEPT_LOAD_KEYS = ("load.kv_cache_tokens", "load.max_sequences", "load.step_toke
 
 
 def check_command(
-    target: StoredTarget,
+    target: RunTarget,
     found: Capacity,
     limits: SLO,
     workload: WorkloadLike,
@@ -44,26 +44,26 @@ def check_command(
     return shlex.join(["helmeff", "+sweep=load", *_server_overrides(target), *overrides])
 
 
-def _server_overrides(target: StoredTarget) -> list[str]:
+def _server_overrides(target: RunTarget) -> list[str]:
     """The overrides of the sweep that measured the target, if there was one."""
-    for start in reversed(target.manifest.starts):
-        is_ours = target.model.model in target.manifest.config.get("model", {})
+    for start in reversed(target.run.manifest.starts):
+        is_ours = target.model in target.run.config("model")
         if is_ours and any(override.lstrip("+") in _LOAD_SWEEPS for override in start.overrides):
             return [override for override in start.overrides if _names_the_server(override)] + _alone(target)
-    return ["model.api.url=URL", f"model.api.id={target.model.id or 'ID'}"]
+    return ["model.api.url=URL", f"model.api.id={target.model_id or 'ID'}"]
 
 
-def _alone(target: StoredTarget) -> list[str]:
+def _alone(target: RunTarget) -> list[str]:
     """Overrides that leave out the sweep's other entries, variants, layouts and GPU types."""
-    config, name, variant = target.manifest.config, target.model.model, target.record.settings.get("variant")
-    overrides = [f"~model.{other}" for other in config["model"] if other != name]
-    variants = (config["model"][name] or {}).get("variants") or {}
+    entries, name, variant = target.run.config("model"), target.model, target.variant
+    overrides = [f"~model.{other}" for other in entries if other != name]
+    variants = (entries[name] or {}).get("variants") or {}
     overrides += [f"~model.{name}.variants.{other}" for other in variants if other != variant]
     # A target's name has a label for each key that lists several values.
     labels = target.name.split("/")[1 + bool(variant) :]
     key = f"model.{name}.variants.{variant}" if variant else f"model.{name}"
     axes = [(f"{key}.{axis}", target.entry.get(axis), prefix) for axis, prefix in _AXES.items()]
-    axes.append(("cluster.accelerator", (config.get("cluster") or {}).get("accelerator"), ""))
+    axes.append(("cluster.accelerator", target.run.config("cluster").get("accelerator"), ""))
     for axis, values, prefix in axes:
         if isinstance(values, list) and len(values) > 1:
             overrides += [f"{axis}={value}" for value in values if f"{prefix}{value}" in labels]

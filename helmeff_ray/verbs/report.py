@@ -1,4 +1,5 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -6,23 +7,32 @@ import pyarrow as pa
 
 from helmeff_ray.analysis.models.model_file import model_of
 from helmeff_ray.arguments import flag
-from helmeff_ray.errors import InputError
+from helmeff_ray.errors import InputError, as_sentences
 from helmeff_ray.interop.columns import MOST_TOKENS
 from helmeff_ray.interop.helm.names import is_same_model
 from helmeff_ray.interop.helm.own_suite import has_scores
+from helmeff_ray.interop.traffic import read_workload
 from helmeff_ray.reporting.changes import changes_against
+from helmeff_ray.reporting.curves import add_stages_and_curves
+from helmeff_ray.reporting.load import Load
 from helmeff_ray.reporting.page import Content, render
+from helmeff_ray.reporting.ranking import Ranking
 from helmeff_ray.reporting.scores import Scores
+from helmeff_ray.reporting.stages import Lengths, Mix
 from helmeff_ray.reporting.targets import ShownTarget, shown_targets
+from helmeff_ray.serving.capacity import PercentileSLO
+from helmeff_ray.serving.stage_summary import SLO
 from helmeff_ray.store.files import write_atomically
 from helmeff_ray.store.outputs import require_outside_runs
 from helmeff_ray.store.run import Run
+from helmeff_ray.verbs import servers
 from helmeff_ray.verbs.capacity import capacity
 from helmeff_ray.verbs.pricing import pricing, warn_of_unused_prices
-from helmeff_ray.verbs.question import WorkloadLike
-from helmeff_ray.verbs.report_load import LoadQuestion, load_of
+from helmeff_ray.verbs.question import WorkloadLike, workload_origin
 from helmeff_ray.verbs.tables import PathLike, Result, folders, table_of, verb, warn, warn_once
 from helmeff_ray.verbs.tradeoff import tradeoff
+
+_USUAL_PERCENTILE = 95
 
 
 @verb
@@ -71,13 +81,8 @@ def report(
         tradeoff, schema=schema, metric=metric, mapping=mapping, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour
     )
     scores = _scores(runs, targets, Path(suite).expanduser() if suite else None, scoring)
-    question = LoadQuestion(workload, columns, first_token_s, token_s, percentile, rate)
-    load = load_of(
-        list(runs.values()),
-        targets,
-        question,
-        partial(capacity, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour),
-    )
+    question = _LoadQuestion(workload, columns, first_token_s, token_s, percentile, rate)
+    load = _load(runs, targets, question, partial(capacity, prices=prices, gpu_usd_per_hour=gpu_usd_per_hour))
     page = render(Content(runs, targets, MOST_TOKENS, changes, load, scores))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -97,7 +102,7 @@ def report_after_sweep(run_dir: Path) -> str:
 
 
 def _names(run_dirs: list[Path]) -> dict[Path, str]:
-    """By resolved path: the folder's own name, or the path as it was given where two share that."""
+    """Each run's name, by resolved path. It is the folder's name, or the path as given where two share that."""
     given = {folder.resolve(): folder for folder in run_dirs}
     own_names = [folder.name for folder in given]
     return {folder: folder.name if own_names.count(folder.name) == 1 else str(given[folder]) for folder in given}
@@ -134,3 +139,69 @@ def _scores(
         else:
             scores.add(result.table.to_pylist(), result.warnings, [one for one in targets if one.run is run])
     return scores
+
+
+@dataclass(frozen=True)
+class _LoadQuestion:
+    workload: WorkloadLike | None = None
+    columns: Mapping[str, str] | None = None
+    first_token_s: float | None = None
+    token_s: float | None = None
+    percentile: float | None = None
+    rate: float | None = None
+
+    @property
+    def was_asked(self) -> bool:
+        return any(given is not None for given in vars(self).values())
+
+    def slo(self, runs: Iterable[Run]) -> PercentileSLO:
+        """What the user leaves open is taken from the first run that had an SLO."""
+        given = servers.limits_from(self.first_token_s, self.token_s)
+        servers.check_number("--percentile", self.percentile, 1, 99.9)
+        servers.check_number("--rate", self.rate, 1e-6, 1e9)
+        configs = [run.config("load") for run in runs]
+        stored = [SLO(config.get("first_token_s"), config.get("token_s")) for config in configs]
+        own = next(filter(any, stored), SLO())
+        limits = SLO(given.first_token_s or own.first_token_s, given.token_s or own.token_s)
+        if (self.rate or self.percentile) and not any(limits):
+            raise InputError(
+                f"{flag('--rate')} and {flag('--percentile')} need an SLO in seconds: "
+                f"{flag('--first-token-s')}, {flag('--token-s')} or both."
+            )
+        if self.columns and self.workload is None:
+            raise InputError(f"{flag('--column')} goes with {flag('--workload')}.")
+        return PercentileSLO(limits, self.percentile or _USUAL_PERCENTILE)
+
+
+def _load(
+    runs: dict[str, Run], targets: list[ShownTarget], question: _LoadQuestion, sizing: Callable[..., Result]
+) -> Load:
+    slo = question.slo(runs.values())
+    load, given = Load(slo, question.was_asked), None
+    if question.workload is not None:
+        name, origin = workload_origin(question.workload)
+        own, notes = read_workload(origin, question.columns or {}, needs_times=False)
+        load.warnings += as_sentences((name, note) for note in notes)
+        given = Mix(Lengths(own.mean(own.prompt_tokens), own.mean(own.output_tokens)), workload=name, traffic=own)
+    requests = add_stages_and_curves(load, targets, given)
+    if not question.was_asked:
+        return load
+    if not any(target.record.stages for target in targets):
+        note = f"not simulated: it has no stage of load. {servers.HOW_TO_PROBE}"
+        load.notes += [(target.name, note) for target in targets]
+    if requests is not None and any(slo.limits):
+        lengths = {"prompt_tokens": requests.prompt_tokens, "output_tokens": requests.output_tokens}
+        result = sizing(
+            [run.folder for run in runs.values()],
+            workload=question.workload if given else pa.table(lengths),
+            columns=question.columns,
+            rate=question.rate,
+            percentile=slo.percentile,
+            **slo.limits._asdict(),
+        )
+        shown = {(str(target.run.folder), target.stored.name): target for target in targets}
+        rows = [row | {"shown": shown[row["run"], row["target"]]} for row in result.table.to_pylist()]
+        load.ranking = Ranking(rows, slo, load.mixes[0].label)
+        load.warnings += result.warnings
+    warn(*load.caveats())
+    return load

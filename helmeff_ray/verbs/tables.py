@@ -1,10 +1,9 @@
 """A verb's result, which is a table with its warnings, and what the verbs share in building one."""
 
-import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,23 +34,17 @@ class Result:
         return self.table
 
 
-@contextlib.contextmanager
-def collected_warnings() -> Iterator[list[str]]:
-    warnings: list[str] = []
-    token = _RUNNING.set((*_RUNNING.get(), warnings))
-    try:
-        yield warnings
-    finally:
-        _RUNNING.reset(token)
-
-
 def verb(function: Callable[P, pa.Table]) -> Callable[P, Result]:
     """Makes a function return its table together with what it gave to `warn`."""
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> Result:
-        with collected_warnings() as warnings:
+        warnings: list[str] = []
+        token = _RUNNING.set((*_RUNNING.get(), warnings))
+        try:
             return Result(function(*arguments, **keywords), warnings)
+        finally:
+            _RUNNING.reset(token)
 
     return call
 

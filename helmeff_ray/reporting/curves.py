@@ -1,0 +1,112 @@
+"""Reads a page's measured stages, and simulates the curves through them."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from helmeff_ray.errors import InputError
+from helmeff_ray.reporting.load import Curve, Load
+from helmeff_ray.reporting.stages import MeasuredStage, Mix, measured_stage, mixes_of, times_at
+from helmeff_ray.reporting.targets import ShownTarget
+from helmeff_ray.serving.calibration.cache import calibration_of
+from helmeff_ray.serving.calibration.calibrate import Calibration
+from helmeff_ray.serving.calibration.evidence import Unusable
+from helmeff_ray.serving.calibration.summaries import StageSummary
+from helmeff_ray.serving.capacity import PercentileSLO, latency_curve
+from helmeff_ray.serving.outcome import simulation_notes
+from helmeff_ray.serving.replay import serve
+from helmeff_ray.serving.simulation import server_of
+from helmeff_ray.serving.stage_summary import PERCENTILES
+from helmeff_ray.sweep.traffic import Workload
+
+# Every sweep waits for its report, and a first calibration takes seconds. Unless asked for, none begins after this.
+_UNASKED_BUDGET_S = 5
+# A curve takes about a second.
+_MOST_UNASKED_CURVES, _MOST_CURVES = 3, 24
+
+
+def add_stages_and_curves(load: Load, targets: list[ShownTarget], given: Mix | None) -> Workload | None:
+    """Returns the requests to rank the targets on, or None if no target can be simulated on any."""
+    load.mixes = mixes_of(list(_stages(targets, load)), given)
+    simulated = _with_simulators(targets, load)
+    _add_curves(load, simulated)
+    workload = _workload_of(load.mixes[0]) if load.mixes else None
+    if workload is None:
+        note = "not simulated, since there are no requests to replay; give --workload"
+        load.notes += [(target.name, note) for target in simulated]
+    return workload if simulated else None
+
+
+def _stages(targets: list[ShownTarget], load: Load) -> Iterator[MeasuredStage]:
+    for target in targets:
+        for name, record in target.record.stages.items():
+            if record.purpose == "probe":
+                continue
+            try:
+                yield measured_stage(target, name, target.stored.requests(name), load.slo)
+            except InputError as error:
+                load.notes.append((target.name, f"the stage {name} is left out. {error}"))
+
+
+def _with_simulators(targets: list[ShownTarget], load: Load) -> list[ShownTarget]:
+    """The targets whose calibration is valid. A note says why each other target with stages is left out."""
+    simulated, began = [], time.monotonic()
+    for target in (target for target in targets if target.record.stages):
+        if not load.was_asked_for and time.monotonic() - began > _UNASKED_BUDGET_S:
+            load.notes.append((target.name, "not simulated, to keep this report quick; give an SLO or --workload"))
+            continue
+        try:
+            problem = calibration_of(target.stored).problem
+        except InputError as error:
+            problem = str(error)
+        if problem:
+            load.notes.append((target.name, f"not simulated: {problem}"))
+        else:
+            simulated.append(target)
+    return simulated
+
+
+def _add_curves(load: Load, simulated: list[ShownTarget]) -> None:
+    most = _MOST_CURVES if load.was_asked_for else _MOST_UNASKED_CURVES
+    for mix in load.mixes:
+        if (traffic := _workload_of(mix)) is None:
+            continue
+        # The first mix is what all targets are ranked on. Another is worth a curve only beside its stages.
+        owners = [one for one in simulated if mix is load.mixes[0] or any(stage.target is one for stage in mix.stages)]
+        if len(load.curves) + len(owners) > most and load.curves:
+            continue
+        is_ranked = load.was_asked_for and any(load.slo.limits) and mix is load.mixes[0]
+        for target in owners:
+            calibration = calibration_of(target.stored)
+            rows = latency_curve(calibration, traffic, load.slo.limits, as_capacity=is_ranked)
+            if load.slo.percentile not in PERCENTILES:
+                rows = [row | _at_other_percentile(calibration, traffic, row, load.slo) for row in rows]
+            load.curves.append(Curve(target, mix, rows, calibration.check_error))
+            load.notes += [(target.name, note) for note in simulation_notes(target.stored, traffic)]
+
+
+def _at_other_percentile(
+    calibration: Calibration, lengths: Workload, row: dict[str, Any], slo: PercentileSLO
+) -> dict[str, float | None]:
+    """A curve's rows have only the usual percentiles, so their stage is simulated again."""
+    server = server_of(calibration)
+    traffic = lengths.at_rate(row["rate"], row["requests"] / row["rate"], np.random.default_rng(0))
+    return times_at(slo, serve(server, traffic).as_seen(server.delay))
+
+
+def _workload_of(mix: Mix) -> Workload | None:
+    """The user's own requests, or else those of its stages. The simulator has no prefix cache."""
+    if mix.traffic is not None or mix.shared_prefix or mix.lengths is None:
+        return mix.traffic
+    if measured := [stage.requests for stage in mix.stages if stage.requests is not None]:
+        prompt = np.concatenate([requests.prompt_tokens for requests in measured])
+        output = np.concatenate([requests.output_tokens for requests in measured])
+        counted = prompt + output > 0
+        return Workload(np.maximum(prompt[counted], 1).astype(np.int64), output[counted].astype(np.int64))
+    try:
+        drawn = StageSummary(mix.stages[0].name, mix.stages[0].record).traffic
+    except Unusable:
+        return None
+    return Workload(drawn.prompt_tokens, drawn.output_tokens)
