@@ -12,8 +12,7 @@ import ray
 from helmeff_ray.backends.machine import machine_cpus, usable_cpus
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.reports import Loaded
-from helmeff_ray.runner.calls import awaitable
-from helmeff_ray.runner.executor import WorkerLost
+from helmeff_ray.runner.executor import WorkerLost, awaitable
 from helmeff_ray.runner.hosts import EngineHost, NotLoaded
 from helmeff_ray.sweep.measurement import Status
 from helmeff_ray.sweep.prompts import PromptText

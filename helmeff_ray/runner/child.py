@@ -45,7 +45,7 @@ class Child:
                 # Ctrl-C is for the driver, and the engine's own children end with this group.
                 start_new_session=True,
             )
-        # It is taken from the process, so that `communicate` does not read it too.
+        # The pipe is detached from the process, so that `communicate` does not read it too.
         output, self._process.stdout = self._process.stdout, None
         if output:
             threading.Thread(target=_show, args=[output], daemon=True).start()

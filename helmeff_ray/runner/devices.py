@@ -37,7 +37,7 @@ def cpus_per_gpu(cluster: Cluster, cpus: float, gpus: int) -> float:
 
 
 def cpus_per_cpu_rank(cluster: Cluster, cpus: float, ranks: int) -> float:
-    """Half of them, because the other half is often hyperthreads, and the driver needs a core too."""
+    """Half of the CPUs, because the other half is often hyperthreads, and the driver needs a core too."""
     return min(cpus / ranks, cluster.cpus_per_worker or max(1, cpus / 2 / ranks))
 
 

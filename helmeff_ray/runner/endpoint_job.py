@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _LONGEST_SILENT_WAIT_S = 10
 # With sampling.spread_hours, the requests come in this many rounds.
 _SPREAD_ROUNDS = 8
-# The worker keeps the request's own time limit. This much later, the worker itself is taken to hang.
+# The worker enforces the request's time limit. If it has not answered this much later, the worker itself hangs.
 _WORKER_GRACE_S = 60
 
 

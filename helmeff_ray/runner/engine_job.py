@@ -19,12 +19,12 @@ from helmeff_ray.sweep.prompts import PromptText
 
 log = logging.getLogger(__name__)
 
-# Short trials travel together, for about this long a call. It is also the most that a crash can take with it.
+# Short trials are batched into calls of about this length, which is also the most that a crash can lose.
 _CALL_S = 0.25
 _MOST_TRIALS_PER_CALL = 500
 # With the next call already queued in the worker, the device never waits for the driver.
 _CALLS_IN_FLIGHT = 2
-# Once may be chance.
+# A single failure may not be the fault of the cell.
 _FAULTS_OF_A_BAD_CELL = 2
 
 
@@ -107,7 +107,7 @@ class EngineJob(Job):
             problem = await group.replay_problem(self._cluster.trial_timeout_s)
         except WorkerLost as lost:
             if replayed_before:
-                raise  # So the recording is not what is wrong.
+                raise  # The failure was not caused by recording CUDA graphs.
             problem = str(lost)  # A collective that cannot be recorded hangs or aborts.
         if problem and (replayed_before or self.target.graph_failure):
             raise LoadFailed(f"its replay fails ({problem}), and it cannot go on eagerly in this run_dir")

@@ -5,7 +5,8 @@ back the same way, and the job's recorder makes a row of it.
 """
 
 import asyncio
-from collections.abc import Sequence
+import concurrent.futures
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -51,7 +52,7 @@ class Placement:
     ranks: list[Rank]
     nodes: list[str]
     warnings: list[str] = field(default_factory=list)
-    # Their name, where the GPUs exist only in the scheduler's books.
+    # The GPU's name, if the scheduler lists GPUs that no device backs.
     logical_gpu: str | None = None
     # The executor's own name for the first rank's node, where there may be others.
     node_id: str | None = None
@@ -60,7 +61,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Admission:
-    # With tp=auto resolved.
+    # The targets, with tp=auto resolved.
     targets: list[Target]
     # By target, why it can never be placed.
     obstacles: dict[str, str]
@@ -84,3 +85,23 @@ class Executor(Protocol):
     def tick(self) -> None:
         """Called about ten times a second."""
         ...
+
+
+def awaitable(
+    call: concurrent.futures.Future[Any], explain: Callable[[BaseException], WorkerLost]
+) -> asyncio.Future[Any]:
+    """Wraps a call to another process. `explain` turns its exception into a WorkerLost."""
+    answer = asyncio.get_running_loop().create_future()
+
+    def settle(done: asyncio.Future[Any]) -> None:
+        error = None if done.cancelled() else done.exception()
+        if answer.done() or done.cancelled():
+            return
+        if error is None:
+            answer.set_result(done.result())
+        else:
+            answer.set_exception(explain(error))
+            answer.exception()  # Nobody awaits the calls that were queued behind a death, and asyncio would complain.
+
+    asyncio.wrap_future(call).add_done_callback(settle)
+    return answer

@@ -4,12 +4,18 @@ import asyncio
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
 
+import psutil
+
+from helmeff_ray.backends.api.attempt import Attempt
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.reports import Batch, Loaded, Usage
+from helmeff_ray.backends.servers.limits import stated_limits
 from helmeff_ray.backends.servers.server import Server, ServerState
 from helmeff_ray.backends.worker import Worker
 from helmeff_ray.errors import describe
@@ -18,7 +24,9 @@ from helmeff_ray.sweep.prompts import PromptText
 from helmeff_ray.sweep.target import Target
 
 if TYPE_CHECKING:
-    from helmeff_ray.backends.api.attempt import Attempt
+    import pyarrow as pa
+
+    from helmeff_ray.backends.load.client import Count, Share
 
 T = TypeVar("T")
 
@@ -63,7 +71,7 @@ class EngineHost:
 
 
 class EndpointHost:
-    # False where a request counts from when it was due, with the making of its connection.
+    # False under load, where a request's time counts from when it was due and includes connecting.
     times_from_first_byte = True
 
     def __init__(self) -> None:
@@ -91,5 +99,40 @@ class EndpointHost:
             return NotLoaded(describe(error))
         return socket.gethostname()
 
-    def measure(self, cell: Cell) -> "Attempt":
+    def measure(self, cell: Cell) -> Attempt:
         return self._await(self._worker.measure(cell))
+
+
+class LoadHost(EndpointHost):
+    """A load client."""
+
+    times_from_first_byte = False
+
+    def cores(self) -> int:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+
+    def limits(self, key: str | None) -> dict[str, int]:
+        url = urlsplit(self._worker.endpoint.url)
+        return stated_limits(f"{url.scheme}://{url.netloc}{url.path.removesuffix('/v1')}", key)
+
+    def template_tokens(self) -> int:
+        return self._worker.prompts.template_tokens
+
+    def prepare(self, share: "Share") -> None:
+        from helmeff_ray.backends.load.client import StageSender  # The driver need not wait for aiohttp.
+
+        self._sender = self._in_loop(lambda: StageSender(self._worker, share))
+
+    def start(self, at: float) -> None:
+        self._in_loop(lambda: self._sender.start(at))
+
+    def clock(self) -> float:
+        return time.time()
+
+    def count(self, stop: bool) -> "Count":
+        if stop:
+            self._in_loop(self._sender.stop)
+        return self._in_loop(self._sender.count)
+
+    def take_rows(self) -> "pa.Table | None":
+        return self._sender.rows.take_some()

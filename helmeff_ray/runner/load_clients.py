@@ -1,4 +1,4 @@
-"""The clients of one target, which play a stage together, inside the budget."""
+"""The clients of one target, which send a stage together, inside the budget."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from helmeff_ray.sweep.measurement import Measurement, Status
 from helmeff_ray.sweep.traffic import Stage, Workload
 
 _POLL_S = 0.25
-# Time for the word to reach every client.
+# A stage starts this long after the start is sent out, so that every client has received it.
 _HEAD_START_S = 0.1
 _ANSWER_TIMEOUT_S, _LAST_ANSWER_TIMEOUT_S = 120, 3
 # A short and a long warm-up prompt show the server's template and its tokens a word.
@@ -39,7 +39,7 @@ _HEALTH_CHECKS, _HEALTH_PAUSE_S = 10, 0.1
 
 
 @dataclass
-class Played:
+class StageResult:
     # In the order of arrival.
     rows: pa.Table
     # Whether the budget held it to fewer requests than were asked for.
@@ -48,7 +48,7 @@ class Played:
 
 
 def warm_up_cells(lengths: Workload, context_tokens: int | None) -> tuple[Cell, Cell]:
-    """The two that every client begins with. The second is as long as the stages' requests, within reason."""
+    """The two requests that every client begins with. The second is as long as the stages' requests, within reason."""
     room = (context_tokens or math.inf) / 2
     prompt = min(np.clip(lengths.prompt_tokens.max(), *_LONG_PROMPTS), room)
     output = min(lengths.output_tokens.max(), _LONGEST_OUTPUT, room / 2)
@@ -71,15 +71,15 @@ class Clients:
             process.kill()
 
     async def add(self) -> Process:
-        """A client that has sent nothing yet."""
+        """Starts a client, without warming it up."""
         self.processes.append(await self._start())
         return self.processes[-1]
 
     async def grow_to(self, count: int, short: Cell, long: Cell) -> None:
-        """That many clients, each warmed up with those requests. Raises GiveUp or OutOfBudget."""
+        """Starts clients up to that count, and warms each up with those requests. Raises GiveUp or OutOfBudget."""
         while self._warmed_up < count:
             process = self.processes[self._warmed_up] if self._warmed_up < len(self.processes) else await self.add()
-            # One client's proof that replies are as long as asked holds for all.
+            # Only the first client needs to check that replies are as long as asked.
             await self._warm_up(process, short, Cell(long.prompt_tokens, _SHORT_OUTPUT) if self._warmed_up else long)
             self._warmed_up += 1
 
@@ -90,7 +90,8 @@ class Clients:
         long, reply = await self._answer(process, long, retry_policy, calibrated=False)
         is_off = abs((reply.prompt_tokens or 0) - long.prompt_tokens) > INSTRUCTION_SLACK
         if is_off or self._ended_early(long, reply):
-            # A second try tells another tokenizer from truncation, and a habit from chance.
+            # A second try shows whether the tokenizer differs or the prompt was truncated, and whether replies
+            # always end early.
             long, again = await self._answer(process, long, retry_policy)
             if self._ended_early(long, reply) and self._ended_early(long, again):
                 raise GiveUp(
@@ -112,7 +113,7 @@ class Clients:
     async def _answer(
         self, process: Process, cell: Cell, retry_policy: RetryPolicy, calibrated: bool = True
     ) -> tuple[Cell, Measurement]:
-        """The request as the server took it in the end, and its reply."""
+        """Retries until the server answers. Returns the lengths that it accepted, and its reply."""
         while True:
             cell = Cell(cell.prompt_tokens, max(cell.output_tokens, self._endpoint.min_output_tokens))
             attempt = await self._send_one(process, cell, calibrated)
@@ -138,7 +139,7 @@ class Clients:
         return await self._session.send(self._endpoint.most_usd(cell, calibrated), measure)
 
     async def why_down(self) -> str | None:
-        """After a stage has drained, an overloaded server answers again. This is the error of one that does not."""
+        """After a stage has drained, an overloaded server answers again. Returns the error if this one does not."""
         cell, error = Cell(_SHORT_PROMPT, max(_SHORT_OUTPUT, self._endpoint.min_output_tokens)), None
         timeouts = 0
         with contextlib.suppress(OutOfBudget):
@@ -171,8 +172,8 @@ class Clients:
     def can_afford_more(self, stage: Stage, requests: int) -> bool:
         return self._affordable(stage)[0] > requests
 
-    async def play(self, stage: Stage, count: int, on_rows: Callable[[int], None]) -> Played:
-        """With that many of the clients. Raises OutOfBudget if not one request may be sent."""
+    async def run_stage(self, stage: Stage, count: int, on_rows: Callable[[int], None]) -> StageResult:
+        """Sends the stage from `count` clients. Raises OutOfBudget if not one request may be sent."""
         lengths = replace(
             stage.traffic, output_tokens=stage.traffic.output_tokens.clip(self._endpoint.min_output_tokens)
         )
@@ -186,9 +187,10 @@ class Clients:
         await gather(
             [one.call("prepare", share) for one, share in zip(processes, shares, strict=True)], _ANSWER_TIMEOUT_S
         )
-        # Entered at the most that it can be, so that no crash can hide a request. Users with no budget have no most.
-        has_most = not stage.concurrency or math.isfinite(min(self._allowance.requests_left, self._allowance.usd_left))
-        reserved = (most_requests, most_usd) if has_most else (0, 0.0)
+        # The stage is entered in the ledger at its highest cost, so that no crash can hide a request. A closed-loop
+        # stage has no request cap unless there is a budget.
+        is_capped = not stage.concurrency or math.isfinite(min(self._allowance.requests_left, self._allowance.usd_left))
+        reserved = (most_requests, most_usd) if is_capped else (0, 0.0)
         usd_allowed = self._allowance.usd_left
         self._allowance.charge(*reserved)
         tally = _Tally(processes)
@@ -213,7 +215,7 @@ class Clients:
         if stage.concurrency:
             is_spent = any(own.begun >= share.most_requests for own, share in zip(tally.counts, shares, strict=True))
             cut_short = is_spent or tally.usd > usd_allowed
-        return Played(rows, cut_short, reduce(AskedLengths.plus, (own.asked for own in tally.counts)))
+        return StageResult(rows, cut_short, reduce(AskedLengths.plus, (own.asked for own in tally.counts)))
 
 
 def _lengths(traffic: Workload) -> tuple[np.ndarray, np.ndarray]:
@@ -247,7 +249,7 @@ async def _rows_of(processes: list[Process]) -> pa.Table:
 
 
 class _Tally:
-    """How far the clients are. Asking takes next to nothing, since the driver may share a core with them."""
+    """The clients' progress. Polling it must be cheap, since the driver may share a core with them."""
 
     def __init__(self, processes: list[Process]) -> None:
         self._processes = processes

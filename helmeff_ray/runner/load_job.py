@@ -1,4 +1,4 @@
-"""One target's stages of load, or those of its probe. A stage is stored whole, and played again only if spoilt."""
+"""One target's stages of load, or those of its probe. A stage is stored whole, and run again only if spoilt."""
 
 import asyncio
 import itertools
@@ -16,9 +16,9 @@ from helmeff_ray.errors import Stopped
 from helmeff_ray.runner.budget import Allowance
 from helmeff_ray.runner.executor import Executor, Process, WorkerLost
 from helmeff_ray.runner.group import gather
+from helmeff_ray.runner.hosts import LoadHost
 from helmeff_ray.runner.job import Ending
-from helmeff_ray.runner.load_clients import Clients, Played, warm_up_cells
-from helmeff_ray.runner.load_host import LoadHost
+from helmeff_ray.runner.load_clients import Clients, StageResult, warm_up_cells
 from helmeff_ray.runner.recorder import Recorder
 from helmeff_ray.runner.service_job import Access, ServiceJob, key_advice
 from helmeff_ray.runner.session import GiveUp, OutOfBudget
@@ -34,7 +34,7 @@ from helmeff_ray.sweep.prompts import PromptText
 from helmeff_ray.sweep.stages import PlannedStage, identity_of, stages_of
 from helmeff_ray.sweep.traffic import Stage, Workload
 
-# What one client keeps up with easily: this many events of a stream a second, of which a request is worth this many.
+# One client easily reads this many stream events a second. Starting a request costs as much as this many events.
 _EVENTS_PER_S, _EVENTS_A_REQUEST = 12_000, 12
 _USERS_A_CLIENT = 256
 _ANSWER_TIMEOUT_S = 120
@@ -66,9 +66,9 @@ class LoadJob(ServiceJob):
         self._load, self._source, self._turns = config.load, source, turns
         self._context_tokens = self.target.context_tokens
         self._requests_before = self._requests_now = self._requests_expected = 0
-        # The stages that were played in this start, whether or not the budget cut them short.
-        self._played: set[str] = set()
-        # Whether each stage that needs no more playing was overloaded, by its name without a number.
+        # The stages that were run in this start, whether or not the budget cut them short.
+        self._run_in_this_start: set[str] = set()
+        # Whether each stage that needs no more running was overloaded, by its name without a number.
         self._overloaded: dict[str, bool] = {}
         self._spoilt: list[str] = []
         stated = {name: getattr(self._load, name) for name in ServerLimits.model_fields}
@@ -94,7 +94,7 @@ class LoadJob(ServiceJob):
 
     def _is_due_again(self, name: str) -> bool:
         """Whether an earlier start left this stage unfit to stand for the one that was asked for."""
-        if name in self._played:
+        if name in self._run_in_this_start:
             return False
         stored, rows = self.record.stages[name], self._rows_of(name)
         failed_its_check = stored.purpose == "check" and has_failed(Requests.of(rows))
@@ -146,11 +146,11 @@ class LoadJob(ServiceJob):
         try:
             await self._ask_about_server(await clients.add(), access)
             await self._warm_up(clients, 1)
-            await self._play_all(clients, access)
+            await self._run_stages(clients, access)
         except _Outage as outage:
             if self.target.served:
                 raise WorkerLost(Status.CRASHED, str(outage)) from outage
-            return Ending("failed", f"{outage}. The same command plays that stage again")
+            return Ending("failed", f"{outage}. The same command runs that stage again")
         except GiveUp as error:
             return Ending("failed", str(error))
         except OutOfBudget:
@@ -168,7 +168,7 @@ class LoadJob(ServiceJob):
     async def _ask_about_server(self, first: Process, access: Access) -> None:
         endpoint = self.target.endpoint
         (self._cores,) = await gather([first.call("cores")], _ANSWER_TIMEOUT_S)
-        if endpoint and not endpoint.is_paid:  # A provider has no such pages.
+        if endpoint and not endpoint.is_paid:  # A paid provider does not publish its server's limits.
             (stated,) = await gather([first.call("limits", access.key)], _ANSWER_TIMEOUT_S)
             self._require_same_server(stated)
             self._note_limits(stated)
@@ -187,36 +187,36 @@ class LoadJob(ServiceJob):
                     "Start it as it was, or give another run_dir"
                 )
 
-    async def _play_all(self, clients: Clients, access: Access) -> None:
+    async def _run_stages(self, clients: Clients, access: Access) -> None:
         # Reading earlier stages takes a while, in which other targets' clients must still be served.
         while stage := await asyncio.to_thread(self._next_stage):
             if self._allowance.minutes and self._seconds_with(stage) > 60 * self._allowance.minutes:
                 self.sampling.stop(f"budget.minutes leaves no room for the stage {stage.name}")
                 return
-            # What is stored is replaced only by a stage that can be as long, or longer if it was cut short.
+            # A stored stage is replaced only if the budget allows as many requests, or more if it was cut short.
             earlier = self.record.stages.get(stage.name)
             if earlier and not clients.can_afford_more(stage, earlier.requests - (not earlier.cut_short)):
                 raise OutOfBudget
             try:
-                played, count = await self._play(clients, stage)
-                record = self._record_of(stage, played, count)
-                spoilt = await asyncio.to_thread(why_spoilt, record, played.rows)
-                await self._require_no_outage(clients, access, stage, played.rows, spoilt)
+                result, count = await self._run_stage(clients, stage)
+                record = self._record_of(stage, result, count)
+                spoilt = await asyncio.to_thread(why_spoilt, record, result.rows)
+                await self._require_no_outage(clients, access, stage, result.rows, spoilt)
             except (WorkerLost, _Outage, asyncio.CancelledError) as error:
                 if self.record.state != "stopped" and (self.target.served or not isinstance(error, _Outage)):
                     self.record.warn(f"its server or a client was lost in the stage {stage.name}, which began again")
                 raise
-            if played.cut_short and stage.purpose != "load":
+            if result.cut_short and stage.purpose != "load":
                 raise OutOfBudget
-            self._store(stage.name, record, played.rows)
+            self._store(stage.name, record, result.rows)
             self._note_if_spoilt(stage, record, spoilt)
-            if played.cut_short:
+            if result.cut_short:
                 raise OutOfBudget
 
     async def _require_no_outage(
         self, clients: Clients, access: Access, stage: Stage, rows: pa.Table, spoilt: Spoilt | None
     ) -> None:
-        """A stage that met one says nothing about the server's capacity, and is not stored."""
+        """A stage that met an outage says nothing about the server's capacity, and is not stored."""
         requests = Requests.of(rows)
         if requests.failed.any():
             await access.require_alive()
@@ -232,7 +232,7 @@ class LoadJob(ServiceJob):
             raise _Outage(f"an outage in the stage {stage.name}: the server no longer answers ({error})")
 
     def _note_if_spoilt(self, stage: Stage, record: StageRecord, spoilt: Spoilt | None) -> None:
-        """Such a stage fails its target, once the other stages of a load test have been played."""
+        """A spoilt stage fails its target, once the other stages of a load test have been run."""
         if stage.purpose == "load" and spoilt:
             self._spoilt.append(f"the stage {stage.name} does not count, since {spoilt}")
         elif spoilt and spoilt.kind == "lighter":
@@ -246,8 +246,8 @@ class LoadJob(ServiceJob):
     def _seconds_with(self, stage: Stage) -> float:
         return stage.seconds + sum(one.seconds or 0 for name, one in self.record.stages.items() if name != stage.name)
 
-    async def _play(self, clients: Clients, stage: Stage) -> tuple[Played, int]:
-        """A stage that its clients could not keep up with is played again by more, if that costs no money.
+    async def _run_stage(self, clients: Clients, stage: Stage) -> tuple[StageResult, int]:
+        """A stage that its clients could not keep up with is run again by more clients, if that costs no money.
 
         A probe has no result without its check, so that gets a few tries in any case.
         """
@@ -258,31 +258,31 @@ class LoadJob(ServiceJob):
         self._requests_expected = 0 if stage.concurrency else len(stage.traffic)
         while True:
             await self._warm_up(clients, count)
-            played = await clients.play(stage, count, on_rows=partial(setattr, self, "_requests_now"))
+            result = await clients.run_stage(stage, count, on_rows=partial(setattr, self, "_requests_now"))
             tries_left -= 1
             may_retry = (is_free and count < most) or tries_left > 0
-            if played.cut_short or not (may_retry and _is_client_limited(stage, played)):
-                return played, count
+            if result.cut_short or not (may_retry and _is_client_limited(stage, result)):
+                return result, count
             count = min(most, 2 * count)
 
-    def _record_of(self, stage: Stage, played: Played, clients: int) -> StageRecord:
-        rows = played.rows
+    def _record_of(self, stage: Stage, result: StageResult, clients: int) -> StageRecord:
+        rows = result.rows
         answered = int(has_status(rows, Status.OK).sum())
         record = StageRecord(
             arrivals=stage.arrivals,
             purpose=stage.purpose,
             rate=stage.rate,
             concurrency=stage.concurrency,
-            seconds=rows["arrival_s"][-1].as_py() if played.cut_short else stage.seconds,
+            seconds=rows["arrival_s"][-1].as_py() if result.cut_short else stage.seconds,
             shared_prefix=stage.shared_prefix,
             asked=identity_of(stage),
-            asked_prompt_tokens=played.asked.prompt_tokens / answered if answered else None,
-            asked_output_tokens=played.asked.output_tokens / answered if answered else None,
-            asked_longest_prompt=played.asked.longest_prompt or None,
-            asked_longest_output=played.asked.longest_output or None,
-            client_limited=_is_client_limited(stage, played),
+            asked_prompt_tokens=result.asked.prompt_tokens / answered if answered else None,
+            asked_output_tokens=result.asked.output_tokens / answered if answered else None,
+            asked_longest_prompt=result.asked.longest_prompt or None,
+            asked_longest_output=result.asked.longest_output or None,
+            client_limited=_is_client_limited(stage, result),
             clients=clients,
-            cut_short=played.cut_short,
+            cut_short=result.cut_short,
         )
         record.warnings = [self._secrets.out_of(remark) for remark in remarks(record, rows)]
         return record
@@ -290,7 +290,7 @@ class LoadJob(ServiceJob):
     def _store(self, name: str, record: StageRecord, rows: pa.Table) -> None:
         try:
             if self.record.stages.pop(name, None):
-                self._writer.flush()  # Or a crash could leave the old record beside the new file.
+                self._writer.flush()  # Otherwise a crash could leave the old record beside the new file.
             write_stage(self._writer.run_dir, self.target.name, name, record, [self._without_secrets(rows)])
             self.record.stages[name] = record
             self.record.warnings = [warning for warning in self.record.warnings if warning != _LEFT_OUT.format(name)]
@@ -298,7 +298,7 @@ class LoadJob(ServiceJob):
         except OSError as error:
             raise Stopped(f"Cannot write to {self._writer.run_dir}: {error.strerror}.") from error
         self._writer.added_rows = True
-        self._played.add(name)
+        self._run_in_this_start.add(name)
         self._requests_before += len(rows)
         self._requests_now = self._requests_expected = 0
 
@@ -316,9 +316,9 @@ def _is_all_errors(rows: pa.Table) -> bool:
     )
 
 
-def _is_client_limited(stage: Stage, played: Played) -> bool:
+def _is_client_limited(stage: Stage, result: StageResult) -> bool:
     """A probe's bursts cannot leave at one instant, and need not."""
-    return stage.purpose != "probe" and is_client_limited(played.rows)
+    return stage.purpose != "probe" and is_client_limited(result.rows)
 
 
 def _clients_needed(stage: Stage) -> int:

@@ -12,9 +12,8 @@ from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.config.schema import Config
 from helmeff_ray.errors import InputError
 from helmeff_ray.runner import devices
-from helmeff_ray.runner.calls import awaitable
 from helmeff_ray.runner.child import Child
-from helmeff_ray.runner.executor import Admission, Placement, Process, Rank, WorkerLost
+from helmeff_ray.runner.executor import Admission, Placement, Process, Rank, WorkerLost, awaitable
 from helmeff_ray.runner.hosts import EngineHost
 from helmeff_ray.sweep.gpus import is_of_type
 from helmeff_ray.sweep.layout import GIB, choose_layout, weights_problem
@@ -35,7 +34,7 @@ class _LocalProcess:
 
 
 class _Pool(NamedTuple):
-    """The GPUs of one type; or with none, the CPU."""
+    """The GPUs of one type, or the CPU if there is no GPU."""
 
     gpu_ids: list[str]
     machine: Machine

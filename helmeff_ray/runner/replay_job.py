@@ -26,8 +26,8 @@ class ReplayJob(Job):
         self.sampling.restart()
         while (cell := self.sampling.peek()) and self._allowance.permits(self.sampling, cell):
             trial = self.sampling.take()
-            chance = random.Random(f"{self._seed}/{recording.origin}/{trial.serial}")
-            self._recorder.trial(trial, recording.draw(cell, chance))
+            rng = random.Random(f"{self._seed}/{recording.origin}/{trial.serial}")
+            self._recorder.trial(trial, recording.draw(cell, rng))
             if trial.serial % _TRIALS_PER_TURN == 0:
                 await asyncio.sleep(0)
         return Ending("done")

@@ -1,4 +1,4 @@
-"""The driver's eye on a running server: it keeps the log, and notices the death."""
+"""Watches a running server from the driver, to keep its log and to notice when it dies."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ class ServerWatch:
         return states[0].ready
 
     def _last_words(self) -> str:
-        _, *said = self._lines or [""]  # The first is its command, or long ago.
+        _, *said = self._lines or [""]  # The first line is its command, or too old to matter.
         causes = (line if found[0].startswith(":") else found[0] for line in said if (found := _CAUSE.search(line)))
         words = next(causes, said[-1] if said and not self._has_answered else "")
         return f" ({words.strip()[:_LONGEST_LAST_WORDS]})" if words else ""

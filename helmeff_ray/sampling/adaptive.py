@@ -32,7 +32,7 @@ _MOST_WARMUPS = 5
 _ROUND_GROWTH = 0.3
 # Each batch size off the grid costs as much as one on it. This many find both sides of half a dozen steps.
 _MOST_EXTRA_BATCH_SIZES = 12
-# A warm-up, perhaps, and a trial.
+# A new cell may need a warm-up as well as a trial.
 _VISITS_PER_NEW_CELL = 2
 
 

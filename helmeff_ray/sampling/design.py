@@ -1,6 +1,6 @@
 """Which cells of one batch size to measure next, judged from those measured so far.
 
-A few prompt lengths give first-token time, and three long outputs give decode time. Wherever a length is not on
+A few prompt lengths give TTFT, and three long outputs give TPOT. Wherever a length is not on
 the line through its neighbours, the gaps beside it are halved: on the grid first, and then off it, where a step may
 hide. Repeats then go where they narrow the intervals most.
 """
@@ -37,7 +37,7 @@ _REPEATS_FOR_A_FIT = 2
 _MOST_PER_ROUND = 64
 # A difference between repeats counts as at most this many median ones, so that a hiccup asks for no more repeats.
 _HICCUP = 4
-# A miss of this many standard errors is not chance.
+# A residual of this many standard errors is significant.
 SURPRISING = 2.5
 # Multiples of the precision that pass without a closer look. A decode rate is the difference of two cells. Off the
 # grid there is no end of lengths, and real devices jitter by a percent or two from one to the next.
@@ -99,7 +99,7 @@ class Design:
             self.noise = float(np.sqrt(np.mean(capped**2) / 2))
 
     def first_cells(self) -> list[Cell]:
-        """The grid's corners among them, so that no cell of the grid is an extrapolation."""
+        """These include the grid's corners, so that no cell of the grid is an extrapolation."""
         on_grid = self._first_on_grid()
         lengths = sorted({cell.prompt_tokens for cell in on_grid})
         return list(dict.fromkeys(on_grid + self._probes(probes.first_lengths(lengths))))
@@ -187,7 +187,7 @@ class Design:
         return _curve(rates)
 
     def _halves(self, curve: _Curve, tolerance: float, most: int, unchecked: set[int]) -> list[int]:
-        """The grid's middle length in each gap that borders on a miss, or lies between two `unchecked` lengths."""
+        """The middle grid length of each gap beside a large residual, or between two `unchecked` lengths."""
         misses, middles = curve.misses(tolerance), []
         for left, right in curve.gap_ends():
             inside = [length for length in self._columns if left < length < right]
@@ -216,7 +216,7 @@ class Design:
         measured_rows = self._rows(cells) / seconds[:, None]
         wanted_rows = self._rows(wanted) / self.expected_s(wanted)[:, None]
         counts = np.array([self._counts[cell] for cell in cells])
-        # Of the coefficients, in units of one trial's noise.
+        # The covariance of the coefficients, in units of one trial's noise.
         covariance = np.linalg.pinv(measured_rows.T @ (measured_rows * counts[:, None]))
         importance = wanted_rows.T @ wanted_rows / len(wanted)
 

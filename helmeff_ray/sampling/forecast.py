@@ -19,7 +19,7 @@ class Forecast:
     warmups: int
     # None without a price.
     most_usd: float | None = None
-    # Where its time does not follow from its cells.
+    # Set only if the duration does not follow from the cells, as in a load test.
     seconds: float | None = None
 
 
@@ -49,7 +49,7 @@ def _of_endpoint(target: Target, endpoint: Endpoint, config: Config) -> Forecast
 
 
 def measuring_s(one_round_s: float, config: Config) -> float:
-    """From the time of one trial in every cell."""
+    """The time spent measuring, given the time of one trial in every cell."""
     sampling, budget = config.sampling, config.budget
     seconds = one_round_s * (sampling.repeats + sampling.warmups)
     if sampling.policy == "adaptive" and not budget.limits_devices:

@@ -20,7 +20,7 @@ class Visit(NamedTuple):
 
 
 class Standing(NamedTuple):
-    """In timed trials."""
+    """A target's progress, counted in timed trials."""
 
     done: int
     total: int

@@ -23,7 +23,7 @@ def takes_raw_prompts(target: Target) -> bool:
 
 
 def local_tokenizer(target: Target) -> Path | None:
-    """Without a download. A server that the user's own command starts is taken to have loaded the entry's `id`."""
+    """Downloads nothing. A server that the user's own command starts is taken to have loaded the entry's `id`."""
     name = tokenizer_id(target) or (target.id if target.served else None)
     with contextlib.suppress(InputError, ValueError):  # Such a server's `id` need not name any files.
         folder = hub.cached_folder(name, "tokenizer") if name else None
@@ -57,7 +57,7 @@ def template_for(target: Target, score: Score, tokenizer: Path | None) -> str | 
 
 
 def template_label(target: Target, template: str | None) -> str | None:
-    """As it is recorded with a score."""
+    """The label that is recorded with a score."""
     if not takes_raw_prompts(target):
         return BY_SERVER
     return template and f"sha256:{hashlib.sha256(template.encode()).hexdigest()[:_DIGEST_LENGTH]}"

@@ -19,7 +19,7 @@ _INCLUDE = re.compile(r"^\s*include\b", re.MULTILINE)
 
 
 def listed_entries(helm: Helm, score: Score) -> list[str]:
-    """Each once, without its model. Refuses one that HELM does not know, before any server is started for it."""
+    """Each entry once, without its model. Refuses one that HELM does not know, before any server is started for it."""
     written = [entry for entry in score.entries if not is_file_name(entry)]
     files = {entry: read_text(Path(entry).expanduser()) for entry in score.entries if is_file_name(entry)}
     if any(map(_INCLUDE.search, files.values())):
@@ -30,7 +30,7 @@ def listed_entries(helm: Helm, score: Score) -> list[str]:
 
 
 def named_model(score: Score) -> str | None:
-    """One that the entries name, though the sweep's targets take its place."""
+    """A model that the entries name, though the sweep's targets take its place."""
     texts = [read_text(Path(entry).expanduser()) if is_file_name(entry) else entry for entry in score.entries]
     found = _NAMED_MODEL.search(" ".join(texts))
     return found[1] if found else None
@@ -70,7 +70,7 @@ def failure_words(event: Event, helm: Helm) -> str:
 
 
 def fetch_data(helm: Helm, score: Score, entries: list[str]) -> dict[str, str]:
-    """Why, for each entry that failed."""
+    """Returns the reason for each entry that failed."""
     failures = {}
     for event in events_of(helm, score, {"mode": "fetch", "entries": entries}):
         if event["event"] == "failed":

@@ -102,7 +102,7 @@ class HelmProcess:
             self._in.write(json.dumps(message).encode() + b"\n")
 
     async def events(self) -> AsyncIterator[Event]:
-        """Until its task ends. Raises HelmCrashed."""
+        """Yields events until its task ends. Raises HelmCrashed."""
         async for line in self._out:
             try:
                 event = json.loads(line)
@@ -187,7 +187,7 @@ async def started(
 
 
 def events_of(helm: Helm, score: Score, task: Event) -> list[Event]:
-    """Of a task that asks no target anything."""
+    """The events of a task that sends no request to a target."""
 
     async def collect(folder: Path) -> list[Event]:
         async with started(helm, score, task, folder) as child:

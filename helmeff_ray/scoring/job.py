@@ -70,7 +70,7 @@ class ScoreJob(ServiceJob):
         self._deaths = Counter[str]()
 
     def _known_outdated(self) -> dict[Path, str]:
-        """As far as can be told without a download. `_task` has the last word."""
+        """The runs that are known to be outdated without a download. `_task` checks again after it."""
         with contextlib.suppress(InputError):
             tokenizer = chat_template.local_tokenizer(self.target)
             if tokenizer or not tokenizer_id(self.target):
@@ -150,7 +150,7 @@ class ScoreJob(ServiceJob):
         return Ending("failed", self._failure_summary()) if self._failures else Ending("done")
 
     def _blame_last_death(self) -> None:
-        """So that an entry which brings the server down does not take those after it too."""
+        """Fails an entry that keeps bringing the server down, so that later entries can still run."""
         entry, self._asking = self._asking, None
         if entry is not None and entry in self._untried:
             self._deaths[entry] += 1
@@ -241,7 +241,7 @@ class ScoreJob(ServiceJob):
         child.send(reply | {"number": event["number"]})
 
     def _still_holds(self, reply: Json) -> bool:
-        """Not if more room to reason might change it. An earlier release gave none, and did not say so."""
+        """A stored reply is stale if more room to reason might change it. One without the field had no room."""
         if "reasoning_tokens" in reply:
             return not reply.get("out_of_room") or reply["reasoning_tokens"] == self._score.reasoning_tokens
         return all(map(is_plain_answer, (completion["text"] for completion in reply["completions"])))

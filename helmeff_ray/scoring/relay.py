@@ -98,7 +98,7 @@ class Relay:
         return whole | {"completions": completions, "seconds": sum(reply["seconds"] for reply in replies)}
 
     async def _answer(self, question: Question, with_room: bool, context_left: int | None) -> Json:
-        """As HELM asks, until a reply shows that the model reasons."""
+        """Sends the request as HELM asks, and adds room to reason once a reply shows that the model reasons."""
         if question.echo:
             return self._reply(question, await self._answered(question))
         plain, is_chat = None, not self._spec.gives_log_probabilities
@@ -238,7 +238,7 @@ class Relay:
             generated = sent.measured.output_tokens or 0
             texts = [question.prompt] * len(texts)
             tokens = [own and own[: len(own) - generated] for own in tokens]
-        # The first token, and any that the server put before it, may go without.
+        # The first token, and any that the server put before it, may have no log-probability.
         if question.echo and not all(own and len(own) >= (sent.measured.prompt_tokens or 0) - 2 for own in tokens):
             raise Rejected("it needs a prompt's log-probabilities, and the server gave none")
         outputs = []

@@ -13,7 +13,7 @@ from helmeff_ray.interop.helm.own_suite import BY_SERVER, notes_of_target
 from helmeff_ray.store.set_up import differences
 from helmeff_ray.sweep.target import Target
 
-# They change how fast a target answers, and not what.
+# These settings change how fast a target answers, but not what it answers.
 _ONLY_SPEED = ("tp", "pp", "spread_stages", "stream", "architecture")
 _MOST_DIFFERENCES = 4
 # How an earlier release began its warning of replies that were no answers.
@@ -56,7 +56,7 @@ def outdated_runs(run_dir: Path, target: Target, score: Score, chat_template: st
 
 
 def set_aside(runs: Collection[Path], folder: Path) -> None:
-    """Out of the suite, into a new numbered folder under `folder`."""
+    """Moves runs out of the suite, into a new numbered folder under `folder`."""
     kept = folder / str(len(list(folder.glob("*"))) + 1)
     kept.mkdir(parents=True, exist_ok=True)
     for run in runs:

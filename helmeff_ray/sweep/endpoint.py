@@ -73,7 +73,7 @@ class Endpoint:
         return float(self.most_usd_of(cell.prompt_tokens, cell.output_tokens * cell.completions, calibrated))
 
     def most_usd_of(self, prompt_tokens: Any, output_tokens: Any, calibrated: bool = True) -> Any:
-        """Of numbers, or of arrays. A length that the server has not confirmed may reach a dearer tier."""
+        """Takes numbers or arrays. A length that the server has not confirmed may reach a dearer tier."""
         if self.price is None:
             return 0.0
         longest = _PROMPT_ALLOWANCE * prompt_tokens + _TEMPLATE_ALLOWANCE
@@ -83,7 +83,7 @@ class Endpoint:
 
     @property
     def is_paid(self) -> bool:
-        """By its price. Without one, a host elsewhere that has TLS or a key of its own is taken to be."""
+        """Without a price, a remote host counts as paid if it has TLS or a key of its own."""
         if self.price:
             return bool(self.price.of(1, 1) > 0)
         return (self.key_required or self.url.startswith("https")) and not is_loopback(self.url)

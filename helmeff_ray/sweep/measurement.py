@@ -62,7 +62,6 @@ class Measurement:
     reasoning_tokens: int | None = None
     http_status: int | None = None
     new_connection: bool | None = None
-    burst: int | None = None
     cost_usd: float | None = None
     # The model, and a router's provider, as the reply names them.
     answered_by: str | None = None

@@ -1,4 +1,4 @@
-"""`+sweep=load` and `+sweep=serving`: their checks, their most, and their closing tables."""
+"""`+sweep=load` and `+sweep=serving`: their checks, forecasts and their closing tables."""
 
 import asyncio
 import functools
@@ -126,8 +126,8 @@ def outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config)
     """The stages that this sweep asks for, and not others that the folder may hold."""
     assert config.load is not None
     limits = SLO(config.load.first_token_s, config.load.token_s)
-    played = {stage.partition("#")[0] for name in names for stage in manifest.targets[name].stages}
-    asked = {(stage.name, identity_of(stage.draw())) for stage in _stages(config) if stage.name in played}
+    stored_names = {stage.partition("#")[0] for name in names for stage in manifest.targets[name].stages}
+    asked = {(stage.name, identity_of(stage.draw())) for stage in _stages(config) if stage.name in stored_names}
     rows = []
     for name in names:
         record = manifest.targets[name]

@@ -1,4 +1,4 @@
-"""`+sweep=score`: its checks, its most, and its closing table."""
+"""`+sweep=score`: its checks, forecast and closing table."""
 
 import contextlib
 import functools
@@ -46,7 +46,7 @@ def prepare(config: Config, targets: Sequence[Target]) -> JobFactory:
             [("score.entries", f"the sweep's targets take the place of the models that it names, such as {model}")]
         )
     for target in targets:
-        scored_entries(run_dir_of(config), target, config.score.max_instances)  # For its refusal.
+        scored_entries(run_dir_of(config), target, config.score.max_instances)  # It refuses another model's scores.
     return functools.partial(ScoreJob, helm, entries)
 
 
@@ -64,7 +64,7 @@ def _require_scorable(target: Target, config: Config) -> None:
         raise InputError(f"{target.name}: only a served model or an endpoint can be scored.")
     asked = config.model[target.model]
     asked = asked.variants[target.variant] if target.variant else asked
-    # A command of the user's loads what it likes, so there only their own word counts.
+    # A command of the user's loads what it likes, so there only an explicit weights=random counts.
     is_random = asked.weights == "random" if target.served.command else target.weights == "random"
     if is_random or target.engine.get("load_format") == "dummy":
         advice = (

@@ -11,9 +11,8 @@ import helmeff_ray
 from helmeff_ray.backends.api.client import Chunk, Exchange
 from helmeff_ray.backends.api.dialect import Request
 from helmeff_ray.backends.api.prompts import Size
-from helmeff_ray.backends.api.reading import read_exchange
+from helmeff_ray.backends.api.reading import read_ends, read_exchange
 from helmeff_ray.backends.load.prompts import WordPool
-from helmeff_ray.backends.load.reading import read_ends
 from helmeff_ray.backends.load.rows import Figures, PackedRows
 from helmeff_ray.registry import dialects
 from helmeff_ray.serving.stage_summary import Limits, Requests, summarize

@@ -48,7 +48,7 @@ class TextPrompts:
     def __init__(self, tokenizer: Any, prose: str) -> None:
         self._tokenizer = tokenizer
         self._prose = self._encode(prose) if tokenizer else []
-        self._chance = random.Random()  # Not seeded: a repeated run would find its prompts in the server's cache.
+        self._rng = random.Random()  # Not seeded: a repeated run would find its prompts in the server's cache.
         # Of the shortest and the longest prompt so far, with and without the instruction, in rising order.
         self._known: list[_Counts] = []
         # The server's tokens for each of ours.
@@ -109,12 +109,12 @@ class TextPrompts:
         return Prompt(self._words(size.tokens - INSTRUCTION_WORDS * size.has_instruction) + ending, size)
 
     def _words(self, count: int) -> str:
-        return " ".join(self._chance.choices(WORDS, k=count))
+        return " ".join(self._rng.choices(WORDS, k=count))
 
     def _from_prose(self, wanted: int, ending: str) -> Prompt:
         """Decoding ids and encoding the text again can change their number, so the final text is what is counted."""
         for _ in range(_MOST_ADJUSTMENTS):
-            start = self._chance.randrange(len(self._prose))
+            start = self._rng.randrange(len(self._prose))
             ids = self._encode(self._words(OPENING_WORDS))
             ids += (self._prose * (2 + wanted // len(self._prose)))[start : start + wanted]
             kept = wanted

@@ -1,1 +1,1 @@
-"""Sustained load: the client that keeps a schedule, its prompts, and its quick reading of replies."""
+"""Sustained load: the client that keeps a schedule, with its prompts and its rows."""

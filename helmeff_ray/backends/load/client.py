@@ -1,4 +1,4 @@
-"""Plays one client's share of a stage. Arrivals keep their schedule, whatever the server does."""
+"""Sends one client's share of a stage. Arrivals keep their schedule, whatever the server does."""
 
 import asyncio
 import gc
@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 
 from helmeff_ray.backends.api.client import Exchange
 from helmeff_ray.backends.api.dialect import Request
-from helmeff_ray.backends.api.reading import read_exchange
+from helmeff_ray.backends.api.reading import read_ends, read_exchange
 from helmeff_ray.backends.api.worker import ApiWorker
 from helmeff_ray.backends.load.connections import make_room_for_connections
 from helmeff_ray.backends.load.prompts import WordPool
-from helmeff_ray.backends.load.reading import read_ends
 from helmeff_ray.backends.load.rows import Figures, PackedRows
 from helmeff_ray.sweep.cells import Cell
 from helmeff_ray.sweep.measurement import Measurement, Status
 from helmeff_ray.sweep.traffic import Stage
 
 CLIENT_IS_FULL = "not sent: the client has no more connections; raise `ulimit -n`, or load.clients"
-# A timer wakes up to a millisecond late. Where arrivals are further apart than this, the last one is spent awake.
+# A timer wakes up to a millisecond late. If arrivals are far enough apart, that last millisecond is spent spinning.
 _TIMER_S, _LEAST_GAP_TO_STAY_AWAKE_S = 0.001, 0.005
 # A user whose request has failed waits this long, or a dead server would be asked without end.
 _PAUSE_AFTER_FAILURE_S = 0.1
@@ -71,7 +70,7 @@ class _Sent(NamedTuple):
     exchange: Exchange
 
 
-class Player:
+class StageSender:
     """Build and use it inside a running event loop."""
 
     def __init__(self, worker: ApiWorker, share: Share) -> None:
@@ -84,14 +83,14 @@ class Player:
         self._in_flight: set[asyncio.Task[Any]] = set()
         self._begun, self._ended, self._usd = 0, 0, 0.0
         self._asked = AskedLengths()
-        # Or collections would walk every object of the libraries, while a request is due.
+        # Otherwise a garbage collection would walk every object of the libraries while a request is due.
         gc.collect()
         gc.freeze()
 
     def start(self, at: float) -> None:
         """`at` is in seconds since 1970, and the same for all clients of the node."""
         self._start = time.perf_counter() + at - time.time()
-        self._task = asyncio.create_task(self._play())
+        self._task = asyncio.create_task(self._run_stage())
 
     def count(self) -> Count:
         """Once it says that the stage has finished, `rows` is whole."""
@@ -104,10 +103,10 @@ class Player:
         return Count(self._begun, self._ended, self._usd, finished, self._asked)
 
     def stop(self) -> None:
-        """No more is begun. What is in flight is waited for."""
+        """Sends no more requests, and lets those in flight finish."""
         self._share = replace(self._share, most_requests=self._begun)
 
-    async def _play(self) -> None:
+    async def _run_stage(self) -> None:
         if self._stage.concurrency:
             await self._until(0.0)
             cells = self._cells()
@@ -185,7 +184,7 @@ class Player:
             cached_tokens=measured.cached_tokens,
             cost_usd=usd,
         )
-        # A failing server says the same many times over.
+        # A failing server repeats one error many times, so the text is interned.
         error = sys.intern(self._worker.connection.safe_error(measured.error)) if measured.error else None
         chunk_times_s = measured.chunk_times_s if ok and self._stage.keeps_token_times else None
         token_times_s = [late_s + at for at in chunk_times_s] if chunk_times_s else None

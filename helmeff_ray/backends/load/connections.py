@@ -9,7 +9,7 @@ _SPARE_FILES, _MOST_FILES = 128, 2**17
 
 
 def make_room_for_connections() -> int:
-    """How many this process can now hold."""
+    """Raises the limit on open files, and returns how many connections this process can now hold."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
     with contextlib.suppress(ValueError, OSError):

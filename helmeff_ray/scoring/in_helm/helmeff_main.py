@@ -46,7 +46,7 @@ def _listed() -> list[str]:
     for file in link.task.get("files", ()):
         try:
             entries += [one for one in read_run_entries([file]).entries if most is None or (one.priority or 0) <= most]
-        except Exception as error:  # Its parser's, or its validator's.
+        except Exception as error:  # HELM's parser and validator raise many types.
             link.tell("unreadable", file=file, words=" ".join(str(error).split()))
     return list(dict.fromkeys(map(_as_text, entries)))
 
@@ -61,7 +61,7 @@ def main() -> None:
     entries = _listed() if task["mode"] == "list" else task["entries"]
 
     def each_entry_apart(run_entries: Any, **options: Any) -> list[Any]:
-        """So that one which fails takes no other with it."""
+        """Each entry runs separately, so that one which fails does not stop the others."""
         run_specs = []
         for text in entries:
             try:

@@ -47,7 +47,7 @@ class Findings:
     """Of one run."""
 
     def __init__(self) -> None:
-        # Why, by metric.
+        # Why each metric was skipped.
         self.skipped: dict[str, str] = {}
         self.left_out: dict[int, list[Any]] = defaultdict(list)
         # Why its annotators did not run, if they did not.
@@ -85,7 +85,7 @@ class Watched(MetricInterface):
         return result
 
     def _leave_out_folds(self, state: ScenarioState, result: MetricResult, arguments: tuple[Any, ...]) -> None:
-        """Calibration, bias and F1 over classes are no means over instances, so their doubt comes from these."""
+        """Calibration, bias and F1 over classes are not means over instances, so their uncertainty comes from these."""
         folds = _folds(state)
         is_calibrated = any(stat.name.name == "ece_10_bin" for stat in result.aggregated_stats)
         for fold in sorted(set(folds.values())):
