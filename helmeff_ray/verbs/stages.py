@@ -1,6 +1,5 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,8 @@ from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.serving.stage_checks import BUFFERED, Spoilt, is_buffered, judge, lateness_s
 from helmeff_ray.serving.stage_summary import SLO
-from helmeff_ray.store.manifest import StageRecord, TargetRecord
-from helmeff_ray.store.run import Run
-from helmeff_ray.store.stages import read_stage
+from helmeff_ray.store.manifest import StageRecord
+from helmeff_ray.store.run import Run, RunTarget
 from helmeff_ray.verbs.tables import PathLike, table_of, verb, warn_once
 
 _CLIENT_LIMITED = "the client could not keep its schedule, so these times are partly its own; see load.clients"
@@ -32,14 +30,13 @@ def stages(
         raise InputError(f"{flag('--first-token-s')} and {flag('--token-s')} take seconds above 0.")
     own = run.config("load")
     limits = SLO(first_token_s or own.get("first_token_s"), token_s or own.get("token_s"))
-    records = {name: one.record for name, one in run.targets.items() if target in (None, name, one.model)}
-    if target and not records:
+    targets = [one for name, one in run.targets.items() if target in (None, name, one.model)]
+    if target and not targets:
         raise InputError(f"{run_dir} has no target {target}. {suggest(target, run.targets)}")
     rows = []
-    for name, record in records.items():
-        shown = [stage for stage, stored in record.stages.items() if stored.purpose != "probe"]
-        rows += stage_rows(run.folder, name, record, shown, limits)
-        warn_once([(name, record.caveat)])
+    for one in targets:
+        rows += measured_rows(one, [name for name, stage in one.stages.items() if stage.purpose != "probe"], limits)
+        warn_once([(one.name, one.record.caveat)])
     if not rows:
         raise InputError(f"{run_dir} has no stage of load. +sweep=load measures some, and `import` reads other tools'.")
     return stage_table(rows, limits)
@@ -49,16 +46,18 @@ def stage_table(rows: Iterable[dict[str, Any]], limits: SLO) -> pa.Table:
     return table_of(rows, **{name: str(limit) for name, limit in limits._asdict().items() if limit})
 
 
-def stage_rows(
-    run_dir: Path, target: str, record: TargetRecord, names: Sequence[str], limits: SLO
-) -> list[dict[str, Any]]:
-    rows, notes = [], list[tuple[str, str]]()
+def stage_rows(run_dir: Any, target: str, record: Any, names: Any, limits: SLO) -> Any:  # TRANSITIONAL
+    return measured_rows(Run.open(run_dir).targets[target], names, limits)
+
+
+def measured_rows(target: RunTarget, names: Sequence[str], limits: SLO) -> list[dict[str, Any]]:
+    rows, notes, record = [], list[tuple[str, str]](), target.record
     for name in names:
         stage = record.stages[name]
-        row = {"target": target, "stage": name} | stage.model_dump(
+        row = {"target": target.name, "stage": name} | stage.model_dump(
             include={"arrivals", "rate", "concurrency", "seconds"}
         )
-        requests = read_stage(run_dir, stage)
+        requests = target.requests(name)
         figures, spoilt = judge(stage, requests, limits)
         row |= figures | (_client_and_cache(requests) if stage.file else {})
         row |= stage.model_dump(include={"shared_prefix", "client_limited", "clients", "cut_short"})
@@ -66,7 +65,7 @@ def stage_rows(
         rows.append(row | {"caveat": record.caveat})
         # An import's notes on a stage are part of the target's caveat, which is warned of already.
         notes += [
-            (f"{target} {name}", note) for note in _notes(stage, row, spoilt) if note not in (record.caveat or "")
+            (f"{target.name} {name}", note) for note in _notes(stage, row, spoilt) if note not in (record.caveat or "")
         ]
     warn_once(notes)
     return rows

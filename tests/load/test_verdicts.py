@@ -15,7 +15,8 @@ from helmeff_ray.backends.api.reading import read_exchange
 from helmeff_ray.serving.calibration.calibrate import calibrate
 from helmeff_ray.serving.stage_checks import judge
 from helmeff_ray.serving.stage_summary import SLO
-from helmeff_ray.store.manifest import StageRecord, TargetRecord, read_manifest
+from helmeff_ray.store.manifest import StageRecord, TargetRecord
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.stages import as_load_rows
 from helmeff_ray.sweep.traffic import Workload
 from tests.load.test_stages import SMALL, at, load_rows
@@ -249,7 +250,7 @@ def test_a_server_that_shortens_requests_gives_no_result(cli, tmp_path):
         assert len(provider.seen[-1].prompt.split()) == 900
 
         # The release did not record the lengths that it asked for, but its config has them.
-        old = read_manifest(tmp_path)
+        old = Run.open(tmp_path).manifest
         old.targets["api"].stages["users-2"].asked_prompt_tokens = None
         old.targets["api"].stages["users-2"].asked_output_tokens = None
         old.write(tmp_path)
