@@ -50,7 +50,7 @@ def drive(
     measured = measured_targets(histories) | manifest.with_stages_or_scores
     obstacles: dict[str, str] = {}
     if any(target.runs_engine for target in targets):
-        earlier_devices = {(manifest.targets[name].environment or {}).get("device", "") for name in measured}
+        earlier_devices = {writer.run.targets[name].device or "" for name in measured}
         admission = executor.admit(targets, earlier_devices)
         targets, obstacles, manifest.hardware = admission.targets, admission.obstacles, admission.hardware
     enrol(manifest, targets, measured)

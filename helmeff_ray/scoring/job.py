@@ -177,7 +177,7 @@ class ScoreJob(ServiceJob):
         notes = own_suite.RunNotes(
             target=self.target.name,
             settings=identity_of(self.target),
-            dtype=(self.record.environment or {}).get("dtype"),
+            dtype=self._writer.run.targets[self.target.name].dtype,
             quantized=self.record.quantized,
             max_instances=self._score.max_instances,
             helm_version=self._helm.version,

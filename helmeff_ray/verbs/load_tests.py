@@ -27,7 +27,7 @@ from helmeff_ray.sweep.cells import Cell, grid_cells
 from helmeff_ray.sweep.stages import PlannedStage, identity_of, stages_of, traffic_of_grid
 from helmeff_ray.sweep.target import Target
 from helmeff_ray.sweep.traffic import Workload
-from helmeff_ray.verbs.stages import stage_rows, stage_table
+from helmeff_ray.verbs.stages import measured_rows, stage_table
 from helmeff_ray.verbs.tables import table_of, warn_once
 
 _USUAL_PROBE_S = 60
@@ -132,7 +132,7 @@ def outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config)
     for name in names:
         record = manifest.targets[name]
         own = [stage for stage, stored in record.stages.items() if (stage.partition("#")[0], stored.asked) in asked]
-        rows += stage_rows(run_dir, name, record, own, limits) or [{"target": name}]
+        rows += measured_rows(Run(run_dir, manifest).targets[name], own, limits) or [{"target": name}]
     return stage_table(rows, limits)
 
 
