@@ -15,9 +15,9 @@ from helmeff_ray.backends.api.reading import read_ends, read_exchange
 from helmeff_ray.backends.load.prompts import WordPool
 from helmeff_ray.backends.load.rows import Figures, PackedRows
 from helmeff_ray.registry import dialects
-from helmeff_ray.serving.stage_summary import Limits, Requests, summarize
+from helmeff_ray.serving.stage_summary import SLO, Requests, summarize
 from helmeff_ray.store.stages import as_load_rows
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from tests.support.commands import ROOT
 from tests.support.replies import Said, reply
 
@@ -35,13 +35,13 @@ def one_at_a_time(load, count, seed, service_s=0.1):
     ("load", "count", "least", "most"), [(0.5, 30, 0, 1), (0.85, 600, 0, 1), (1.2, 600, 39, 40), (2, 30, 38, 40)]
 )
 def test_overload_is_a_queue_that_grows(load, count, least, most):
-    found = sum(summarize(one_at_a_time(load, count, seed), Limits(), True)["overloaded"] for seed in range(40))
+    found = sum(summarize(one_at_a_time(load, count, seed), SLO(), True)["overloaded"] for seed in range(40))
     assert least <= found <= most
 
 
 def test_intervals_hold_the_long_runs_percentiles_though_neighbours_share_a_queue():
-    truth = summarize(one_at_a_time(0.7, 400_000, 99), Limits(), True)
-    rows = [summarize(one_at_a_time(0.7, 1500, seed), Limits(), True) for seed in range(40)]
+    truth = summarize(one_at_a_time(0.7, 400_000, 99), SLO(), True)
+    rows = [summarize(one_at_a_time(0.7, 1500, seed), SLO(), True) for seed in range(40)]
     for name in ("runtime_p50", "runtime_p95"):
         inside = [row[f"{name}_low_s"] <= truth[f"{name}_s"] <= (row[f"{name}_high_s"] or np.inf) for row in rows]
         assert np.mean(inside) >= 0.85, name
@@ -50,13 +50,13 @@ def test_intervals_hold_the_long_runs_percentiles_though_neighbours_share_a_queu
 def test_failed_requests_never_vanish():
     requests = one_at_a_time(0.1, 100, 0)
     requests.ok[::10] = False
-    row = summarize(requests, Limits(first_token_s=10), True)
+    row = summarize(requests, SLO(first_token_s=10), True)
     assert (row["failed"], row["share_within_limits"], row["first_token_p95_s"]) == (10, 0.9, None)
     assert row["first_token_p50_s"] == pytest.approx(0.05) and row["token_p50_s"] == pytest.approx(0.005)
 
 
 def test_a_stage_offers_its_rate_and_its_sources_mix():
-    source = Traffic(np.array([10, 1000]), np.array([1, 2]), counts=np.array([3, 1]))
+    source = Workload(np.array([10, 1000]), np.array([1, 2]), counts=np.array([3, 1]))
     played = source.at_rate(20, 10, np.random.default_rng(0))
     assert len(played) == 200 and (played.prompt_tokens == 1000).sum() == 50 and played.arrival_s.max() < 10
     assert np.diff(played.arrival_s).std() == pytest.approx(0.05, rel=0.2)
