@@ -46,10 +46,6 @@ def stage_table(rows: Iterable[dict[str, Any]], limits: SLO) -> pa.Table:
     return table_of(rows, **{name: str(limit) for name, limit in limits._asdict().items() if limit})
 
 
-def stage_rows(run_dir: Any, target: str, record: Any, names: Any, limits: SLO) -> Any:  # TRANSITIONAL
-    return measured_rows(Run.open(run_dir).targets[target], names, limits)
-
-
 def measured_rows(target: RunTarget, names: Sequence[str], limits: SLO) -> list[dict[str, Any]]:
     rows, notes, record = [], list[tuple[str, str]](), target.record
     for name in names:
