@@ -131,7 +131,6 @@ def _token_keys(price: Price, dump: SerializerFunctionWrapHandler, info: Seriali
 
 # The type of `model.NAME.price`, in a config and in stored files.
 PriceByToken = Annotated[Price, AfterValidator(_by_token_only), WrapSerializer(_token_keys)]
-TokenPrice, TokenRates = PriceByToken, Tier  # TRANSITIONAL
 
 
 class Training(Section):

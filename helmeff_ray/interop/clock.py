@@ -88,7 +88,7 @@ def time_column(table: RequestTable) -> str | None:
 def read_times(
     table: RequestTable, kept: Mask | NDArray[np.intp], chosen: Mapping[str, str], name: str | None = None
 ) -> Times:
-    """Of the rows that are kept, in the file's order. `name` is a column other than that of the arrivals."""
+    """The times of the kept rows, in the file's order. `name` chooses a column other than the arrivals."""
     arrivals = time_column(table)
     assert arrivals is not None
     heading, rows = table.headings[name or arrivals], np.arange(len(table.values))[kept]

@@ -126,7 +126,7 @@ def _is_same(one: ImportedStage, other: ImportedStage) -> bool:
 
 
 def timed_stage(rows: pa.Table, record: StageRecord) -> ImportedStage:
-    """From rows with any of the columns of load rows. The record gains what their times tell."""
+    """A stage from rows with any of the columns of load rows. Its rate and length are taken from their times."""
     rows = as_load_rows(rows, "", "").sort_by("arrival_s")
     count, span = len(rows), float(np.ptp(floats_of(rows, "arrival_s")))
     if span > _BURST_SHARE * (pc.approximate_median(rows["runtime_s"]).as_py() or 0):
@@ -170,13 +170,13 @@ def summary_stage(figures: dict[str, Any], record: StageRecord) -> ImportedStage
 
 
 def note_survivors(stage: ImportedStage) -> None:
-    """For figures that another tool worked out. Ours put a failed request above every percentile."""
+    """Another tool's percentiles may leave out failed requests, whereas ours put them above every percentile."""
     if failed := stage.record.summary.get("failed"):
         stage.record.warnings.append(f"{failed:,.0f} of its requests failed, and its times may be of the rest only")
 
 
 def mean_runtime_s(summary: Mapping[str, Any]) -> float | None:
-    """From means, or else from medians."""
+    """The mean end-to-end latency, or the median if the summary has no mean."""
     first, token, runtime = (summary.get(f"{wait}_mean_s") or summary.get(f"{wait}_p50_s") for wait in WAITS)
     if not runtime and first and token and summary.get("output_tokens"):
         runtime = first + token * (summary["output_tokens"] - 1)
@@ -184,5 +184,5 @@ def mean_runtime_s(summary: Mapping[str, Any]) -> float | None:
 
 
 def mean_in_flight(summary: Mapping[str, Any]) -> float | None:
-    """By Little's law."""
+    """The mean number of requests in flight, by Little's law."""
     return (mean_runtime_s(summary) or 0) * (summary.get("requests_per_s") or 0) or None

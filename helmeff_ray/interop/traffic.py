@@ -57,9 +57,6 @@ def read_workload(
     return workload, notes
 
 
-read_traffic = read_workload  # TRANSITIONAL
-
-
 def _to_price(requests: Requests, chosen: Mapping[str, str], batch_size: int) -> Workload:
     table, workload, notes = requests.table, requests.lengths, requests.notes
     if unanswered := int((workload.output_tokens == 0).sum()):

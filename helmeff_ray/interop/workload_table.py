@@ -97,7 +97,7 @@ _REQUEST_ID = Column(
 @dataclass(frozen=True)
 class Requests:
     table: RequestTable
-    # Without times. An output may be 0.
+    # These have no arrival times yet, and an output may be 0.
     lengths: Workload
     # The table's row for each entry.
     rows: NDArray[np.intp] | slice
@@ -145,7 +145,7 @@ def read_requests(origin: Path | InMemory, chosen: Mapping[str, str], more_colum
 def _read_table(
     origin: Path | InMemory, chosen: Mapping[str, str], more_columns: Sequence[Column]
 ) -> tuple[RequestTable, bool]:
-    """And whether its rows are totals."""
+    """The table, and whether its rows are totals."""
 
     def count_wanted(headings: Sequence[str]) -> int:
         counts = count_required(headings, usage.MAIN_COLUMNS, chosen)

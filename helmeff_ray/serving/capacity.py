@@ -61,9 +61,6 @@ class PercentileSLO(NamedTuple):
         return [name for name, seconds, limit in pairs if limit and seconds and seconds > limit]
 
 
-Goal = PercentileSLO  # TRANSITIONAL
-
-
 @dataclass(frozen=True)
 class Capacity:
     """The capacity of one replica. Rates are in requests a second, and are 0 if no rate meets the SLO."""
@@ -75,7 +72,7 @@ class Capacity:
     # The name of a limit, "throughput" or "context"; and the part of the server that is used up there.
     limited_by: str
     bottleneck: str | None
-    # At the SLO's percentile and `max_rate`; of an idle server, where that is 0.
+    # TTFT and TPOT at the SLO's percentile and at `max_rate`, or on an idle server if that is 0.
     times: SLO
     mean_runtime_s: float | None = None
     problem: str | None = None
@@ -84,7 +81,7 @@ class Capacity:
 
 
 def capacity_of(calibration: Calibration, lengths: Workload, slo: PercentileSLO, constant: bool = False) -> Capacity:
-    """For Poisson arrivals, or `constant` ones."""
+    """Arrivals are Poisson, unless they are `constant`."""
     server = server_of(calibration)
     refused = float(np.average(too_long(server, lengths), weights=lengths.counts))
     if refused >= _MOST_TOO_LONG or refused > 1 - slo.percentile / 100:

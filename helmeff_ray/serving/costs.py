@@ -81,14 +81,3 @@ class CostColumns:
                 rate = usd_per_s / each_usd
         tokens_per_day = None if rate is None else rate * self._tokens * _DAY_S
         return {"break_even_against": name, "break_even_rate": rate, "break_even_tokens_per_day": tokens_per_day}
-
-
-class MeanRequest:  # TRANSITIONAL
-    prompt_tokens: float
-    output_tokens: float
-
-    @classmethod
-    def of(cls, workload: Workload) -> "MeanRequest":
-        mean = cls()
-        mean.prompt_tokens, mean.output_tokens = map(workload.mean, (workload.prompt_tokens, workload.output_tokens))
-        return mean

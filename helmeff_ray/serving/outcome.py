@@ -7,16 +7,15 @@ from helmeff_ray.serving.calibration.cache import calibration_of
 from helmeff_ray.serving.calibration.calibrate import Calibration
 from helmeff_ray.serving.server import Bounds, Delay, StepTime
 from helmeff_ray.serving.simulation import server_of, size_limit_of, too_long
-from helmeff_ray.store.run import Run, RunTarget
+from helmeff_ray.store.run import RunTarget
 from helmeff_ray.sweep.traffic import Workload
 
 _COLUMNS = {"async_scheduling": "lookahead"}
 _LIMIT_NAMES = {"max_sequences": "sequences", "kv_cache_tokens": "tokens of KV cache"}
 
 
-def probe_row(target: RunTarget, *old: Any) -> tuple[dict[str, Any], list[str]]:
+def probe_row(target: RunTarget) -> tuple[dict[str, Any], list[str]]:
     """The row that `+sweep=serving` prints, and warnings. If the fit is not valid, the row has no constants."""
-    target = Run.open(target).targets[old[0]] if old else target  # type: ignore[arg-type]  # TRANSITIONAL
     calibration = calibration_of(target)
     server = calibration.server if calibration.is_valid else None
     # A probe that has not passed its check has no verdict yet.

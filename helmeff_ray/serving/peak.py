@@ -140,10 +140,10 @@ class _Replay:
     server: Server
     slo: PercentileSLO
     traffic: Workload
-    # Of the stretches that are judged.
+    # The first request of each stretch that is judged, and the one after its last.
     starts: Indices
     ends: Indices
-    # Those of the hardest stretch. A quieter one is allowed as many violations, or else one collision would decide.
+    # The requests of the hardest stretch. A quieter one may have as many violations, so that one does not decide.
     peak_requests: int
     # Whether this is the whole trace, which must then be inside the SLO too, as `simulate` would show it.
     is_whole: bool
@@ -192,7 +192,7 @@ class _Replay:
             allowed = allowance * np.maximum(_sums(judged, self.starts, self.ends), peak_requests * judged.mean())
             if (_sums(missed & ~too_slow, self.starts, self.ends) > allowed).any():
                 return False
-            # Of one request fewer, since `simulate` interpolates its percentiles.
+            # The allowance is of one request fewer, since `simulate` interpolates its percentiles.
             if self.is_whole and missed.sum() > self._allowance * max(judged.sum() - 1, 0):
                 return False
         return True

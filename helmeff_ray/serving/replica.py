@@ -45,7 +45,7 @@ class Replica:
         self._blocked_by: str | None = None
 
     def take(self, request: Request) -> None:
-        """At the request's arrival, which is no later than `next_event_s`."""
+        """This is called at the request's arrival, which is no later than `next_event_s`."""
         if self._decode_steps and not self._blocked_by and not self._arrived:
             self._end_stretch_for(request)
         elif self.next_event_s == math.inf:

@@ -24,9 +24,9 @@ _TELLING_SHARE_OF_WAIT, _MOST_LATE_SHARE, _LEAST_LATE_REQUESTS = 0.1, 0.03, 3
 LENGTH_TOLERANCE, _RATE_TOLERANCE, _CONCURRENCY_TOLERANCE = 0.03, 0.05, 0.1
 # Prompts grow by whole words, which a small tokenizer may split.
 _PROMPT_SLACK_TOKENS = 4
-# In standard errors, where lengths or arrivals were drawn at random about the mean that was asked for.
+# The tolerance in standard errors, where lengths or arrivals were drawn at random about the mean that was asked for.
 _SAMPLING_SLACK = 3
-# Of the prompt tokens that were meant to be in a cache or not.
+# How far the cached share of the prompt tokens may be from the shared prefix that was asked for.
 _CACHE_TOLERANCE = 0.1
 _LONGEST_ERROR = 160
 # 20,000 tokens a second for one request: several times what any server gives.
@@ -230,7 +230,7 @@ def _run_of_failures(rows: pa.Table, requests: Requests) -> str | None:
 
 
 def unexplained_failures(rows: pa.Table, requests: Requests) -> NDArray[np.bool_]:
-    """Those that neither the queue, a rate limit, the client nor the server's context accounts for."""
+    """The failures that neither the queue, a rate limit, the client nor the server's context accounts for."""
     longest_wait_s = np.fmax.accumulate(np.where(requests.ok, requests.wait_s, 0))
     was_queued = has_status(rows, Status.TIMEOUT) & (longest_wait_s >= _QUEUED_SHARE * requests.runtime_s)
     lengths, rejected = (

@@ -46,7 +46,7 @@ GOLDEN = (math.sqrt(5) - 1) / 2
 
 @dataclass(frozen=True)
 class Requests:
-    """In the order of arrival. A time that is not known is NaN."""
+    """A stage's requests in the order of arrival. A time that is not known is NaN."""
 
     arrival_s: Floats
     prompt_tokens: Floats
@@ -64,7 +64,7 @@ class Requests:
 
     @classmethod
     def of(cls, rows: pa.Table) -> Self:
-        """From load rows."""
+        """Read them from a stage's stored rows."""
         names = ("arrival_s", "prompt_tokens", "output_tokens", "first_token_s", "runtime_s")
         rows = rows.select([*names, "status"]).sort_by("arrival_s")
         figures = {name: rows[name].cast(pa.float64()).to_numpy() for name in names}
@@ -95,7 +95,7 @@ class Requests:
         return (self.runtime_s - self.first_token_s) / later_tokens
 
     def latencies(self) -> dict[str, Floats]:
-        """For percentiles. A failed request never got its answer, so it lies above all of them."""
+        """TTFT, TPOT and end-to-end latency. A failed request never got its answer, so its times are infinite."""
         times = {"first_token": self.first_token_s, "token": self.token_s, "runtime": self.runtime_s}
         if (cut := self.interrupted).any():
             times = {
@@ -127,9 +127,6 @@ class SLO(NamedTuple):
 
     first_token_s: float | None = None
     token_s: float | None = None
-
-
-Limits = SLO  # TRANSITIONAL
 
 
 def summarize(

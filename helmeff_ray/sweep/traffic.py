@@ -85,9 +85,6 @@ class Workload:
         return replace(self.drawn(count, rng), arrival_s=arrivals)
 
 
-Traffic = Workload  # TRANSITIONAL
-
-
 @dataclass(frozen=True)
 class Stage:
     """A period of load as it is asked for, to be sent to a real server or a simulated one."""

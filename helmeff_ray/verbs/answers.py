@@ -23,7 +23,7 @@ from helmeff_ray.verbs.tables import PathLike, table_of, warn_once
 __all__ = ["Predictor", "Question", "answer", "choose"]
 
 Predictor = Callable[[Floats, Floats], Prediction]
-# For a model, a batch size and a number of completions.
+# Gives the predictor for a model, a batch size and a number of completions.
 PredictorAt = Callable[[CostModel, int, int], Predictor]
 
 _JOULES_PER_MWH = 3.6e9

@@ -108,11 +108,11 @@ def _slo(first_token_s: float | None, token_s: float | None, percentile: float) 
 class _Demand:
     slo: PercentileSLO
     traffic: Workload
-    # As given, or that of the whole trace.
+    # The rate that was given, or else the mean rate of the whole trace.
     mean_rate: float | None
-    # Of a trace that is sized for its peak.
+    # The duration of the trace, if it is sized for its peak.
     duration_s: float | None
-    # Every target's price, of which those by the token are the alternatives to a replica.
+    # Every target's price. Those that bill by the token are the alternatives to a replica.
     apis: list[tuple[str, Price]]
 
     def row(self, target: RunTarget, found: Capacity | None, price: Price, command: str | None) -> dict[str, Any]:
@@ -163,7 +163,7 @@ class _Demand:
         }
 
     def _replicas(self, calibration: Calibration, found: Capacity | None, peak: Peak | None) -> list[int | None]:
-        """The answer; and what it would be on the fastest and on the slowest that the server may be."""
+        """The number of replicas, and the numbers at both ends of the uncertainty in the server's speed."""
         if not (found and found.max_rate and self.mean_rate):
             return [None, None, None]
         if peak is None:

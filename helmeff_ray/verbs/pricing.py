@@ -13,12 +13,11 @@ from helmeff_ray.store.run import Run
 from helmeff_ray.verbs.tables import PathLike, warn_once
 
 
-def pricing(run: Run | Path, prices: PathLike | None, gpu_usd_per_hour: float | None) -> PriceList:
+def pricing(run: Run, prices: PathLike | None, gpu_usd_per_hour: float | None) -> PriceList:
     """Call the result with a cost model for its price."""
     if gpu_usd_per_hour is not None and not (math.isfinite(gpu_usd_per_hour) and gpu_usd_per_hour >= 0):
         raise InputError(f"{flag('--gpu-usd-per-hour')} takes 0 or more.")
     from_file = read_price_file(Path(prices).expanduser()) if prices else {}
-    run = run if isinstance(run, Run) else Run.open(run)  # TRANSITIONAL
     return PriceList(run.own_prices(shipped_prices()), from_file, gpu_usd_per_hour)
 
 

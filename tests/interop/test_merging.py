@@ -15,7 +15,7 @@ from helmeff_ray.interop.helm.own_suite import read_notes, suite_folder
 from helmeff_ray.interop.tabular.in_memory import InMemory
 from helmeff_ray.interop.traffic import read_workload
 from helmeff_ray.store.ledger import Ledger
-from helmeff_ray.store.trials import read_trials
+from helmeff_ray.store.run import Run
 from helmeff_ray.store.writer import RunWriter
 from tests.interop.stored import load_rows, requests, stages, write_rows
 from tests.support.commands import ROOT, manifest, rows
@@ -65,7 +65,7 @@ def loaded(folder, gap_s=0.25, target="a", **options):
 def test_a_released_run_comes_back_as_it_was(tmp_path, name, way):
     run = shutil.copytree(RELEASED / name, tmp_path / "run")
     again = through(way, run, tmp_path)
-    assert read_trials(again).sort_by("trial_id").equals(read_trials(run).sort_by("trial_id"))
+    assert Run.open(again).trials().sort_by("trial_id").equals(Run.open(run).trials().sort_by("trial_id"))
     for target, record in manifest(run)["targets"].items():
         now = manifest(again)["targets"][target]
         assert (now["settings"], now["environment"], now["state"]) == (
@@ -124,7 +124,7 @@ def test_two_sweeps_of_one_set_up_are_pooled_and_a_repeat_is_refused(cli, tmp_pa
     first = shutil.copytree(RELEASED / "transformers", tmp_path / "first")
     second = shutil.copytree(first, tmp_path / "second")
     assert "merged already" in cli("import", first, second, "--out", tmp_path / "both").err
-    later = read_trials(second)
+    later = Run.open(second).trials()
     moved = pc.add(later["started_at"], pa.scalar(timedelta(days=1)))
     shutil.rmtree(second / "trials")
     with RunWriter(second) as writer:

@@ -7,7 +7,7 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray.store.manifest import StageRecord, TargetRecord
-from helmeff_ray.sweep.traffic import Traffic
+from helmeff_ray.sweep.traffic import Workload
 from tests.interop.test_merging import edit_manifest
 from tests.serving.truth import SMALL, stored
 from tests.support.known import grid_samples, run_of, table_of, truth
@@ -17,7 +17,7 @@ SLOWER = replace(SMALL, base_s=0.035, sequence_s=1e-3)
 
 
 def load_test(folder, server, rate, seed):
-    traffic = Traffic(np.array([100, 300]), np.array([20, 40])).at_rate(rate, 12, np.random.default_rng(seed))
+    traffic = Workload(np.array([100, 300]), np.array([20, 40])).at_rate(rate, 12, np.random.default_rng(seed))
     record = TargetRecord(settings=SETTINGS, environment={"device": "localhost"})
     record.stages["stage"] = StageRecord(arrivals="poisson", rate=rate, seconds=12)
     return stored(folder, {"m": (record, {"stage": server.rows(traffic)})})

@@ -34,9 +34,9 @@ _DRIFT_PARTS = 5
 class Drift(NamedTuple):
     # The share of each cell's trials (rows) that fell in each stretch of the run (columns).
     shares: NDArray[np.float64]
-    # Of the stretches' log speeds, about the machine's usual speed.
+    # The covariance of the stretches' log speeds, about the machine's usual speed.
     covariance: NDArray[np.float64]
-    # From the slowest part of the run to the fastest, relative.
+    # The relative change in speed from the slowest part of the run to the fastest.
     extent: float
 
 
@@ -50,7 +50,7 @@ class _Repeats(NamedTuple):
 
 
 class _Explanations(NamedTuple):
-    """Of one memory, with a row for each variance ratio."""
+    """The explanations that share one correlation time, with a row for each variance ratio."""
 
     log_evidence: NDArray[np.float64]
     variance: NDArray[np.float64]
@@ -58,7 +58,7 @@ class _Explanations(NamedTuple):
 
 
 def drift_of(cell: NDArray[np.intp], order: NDArray[np.intp], deviation: NDArray[np.float64]) -> Drift | None:
-    """From each trial's cell, place in the run and log deviation from its cell. None if the machine looks steady."""
+    """Takes each trial's cell, place in the run and log deviation. Returns None if the machine looks steady."""
     trials_of_cell = np.bincount(cell)
     repeat_count = len(cell) - len(trials_of_cell)
     if repeat_count < _LEAST_REPEATS:

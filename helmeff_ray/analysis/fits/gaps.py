@@ -77,7 +77,7 @@ def smooth_bends(rows: Floats, heights: Floats) -> NDArray[np.bool_]:
 
 
 def variances_of(rows: Floats, covariance: Floats) -> Floats:
-    """Of each row's combination of the knots, which come first in `covariance`."""
+    """The variance of each row's combination of the knots, which come first in `covariance`."""
     count = rows.shape[1]
     return np.maximum(((rows @ covariance[:count, :count]) * rows).sum(axis=1), 0)
 

@@ -46,7 +46,7 @@ def _rounded_line(x: Floats, y: Floats) -> _Line:
 
 
 def fit_helm(prompt: Floats, output: Floats, runtime: Floats, denoised: bool) -> HelmModel:
-    """From one runtime per cell."""
+    """Takes one runtime per cell."""
     first_token_s = {}
     for length in np.unique(prompt):
         at_length = prompt == length

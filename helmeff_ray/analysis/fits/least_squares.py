@@ -13,7 +13,7 @@ _OUTLYING = 3.0
 _DEVIATION_PER_MEDIAN = 1.48
 # Freedom is a sum of leverages and not a whole number. Below this, no cell is left to show misfit.
 LEAST_FREEDOM = 0.5
-# Misfit and weights are found in turns, until misfit moves by less than this share. Both are a judgement.
+# Misfit and weights are found alternately, until misfit moves by less than this share. Both are judgements.
 _MOST_TURNS = 6
 _SETTLED = 0.02
 # The root of the search for misfit lies below a bound, and this keeps it off the bound itself.
@@ -24,7 +24,7 @@ _ITERATIONS_PER_COEFFICIENT = 50
 
 @dataclass(frozen=True)
 class Fit:
-    """Of `design @ coefficients = 1`: each row is divided by its cell's runtime."""
+    """A fit of `design @ coefficients = 1`: each row is divided by its cell's runtime."""
 
     design: Floats
     # The relative variance that each cell was weighted by.

@@ -38,7 +38,7 @@ _UNCOVERED = 0.05
 class Prefill:
     knots: Floats
     seconds: Floats
-    # At each knot, at 95%.
+    # The 95% margin at each knot.
     margins: Floats
     # Whether it is a line, which its two ends describe.
     straight: bool

@@ -33,7 +33,7 @@ LOW = 0.1
 
 @dataclass(frozen=True)
 class DecodeRates:
-    """For each sample. `seconds` is NaN where a reply shows no rate."""
+    """The decode rate of each sample, in seconds a token. `seconds` is NaN where a reply shows no rate."""
 
     seconds: Floats
     # The tokens that a rate is of, and those that were made by `first_token_s`.

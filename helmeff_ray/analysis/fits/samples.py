@@ -36,7 +36,7 @@ class TooLittleData(Exception):
 
 @dataclass(frozen=True)
 class Samples:
-    """In the order measured. `first_token_s` is NaN where it was not."""
+    """Trials in the order in which they were measured. `first_token_s` is NaN where TTFT was not measured."""
 
     prompt_tokens: Floats
     output_tokens: Floats
@@ -123,7 +123,7 @@ def _cell_numbers(prompt: Floats, output: Floats) -> NDArray[np.intp]:
 
 
 def _number_pairs(first: Floats, second: Floats) -> NDArray[np.intp]:
-    """From 0, with one number for the pairs whose whole parts are equal."""
+    """Number the pairs from 0, so that pairs with equal whole parts share a number."""
     packed = first.astype(np.int64) << _LENGTH_BITS | second.astype(np.int64)
     return np.unique_inverse(packed).inverse_indices
 
@@ -149,7 +149,7 @@ def _without_hiccups(deviation: Floats, order: NDArray[np.intp], noise: float) -
 
 
 def _spread(cell: NDArray[np.intp], deviation: Floats, counts: NDArray[np.intp]) -> _Spread:
-    """From the differences between a cell's successive trials."""
+    """Estimate the noise from the differences between a cell's successive trials."""
     by_cell = np.argsort(cell, kind="stable")
     is_repeat = np.diff(cell[by_cell]) == 0
     if not is_repeat.any():

@@ -49,7 +49,7 @@ class Stream:
     # The pace per event and per arrival, which a late first chunk does not shorten.
     event_s: float = np.nan
     arrival_s: float = np.nan
-    # Of the gaps between arrivals: the quartiles, and the last.
+    # The lower and upper quartile of the gaps between arrivals, and the last gap.
     short_gap_s: float = np.nan
     long_gap_s: float = np.nan
     last_gap_s: float = np.nan

@@ -53,7 +53,7 @@ class Prediction(NamedTuple):
 
 
 class TokenTime(NamedTuple):
-    """Of one decode step."""
+    """The time of one decode step."""
 
     seconds: float
     # Half the width of the 95% interval; NaN for a model that has none.
@@ -150,7 +150,7 @@ class Surface(BaseModel):
     token_s: float | None
     context_starts: list[float] = []
     context_slopes: list[float] = []
-    # Of first_token_s, token_s and context_slopes, in that order.
+    # The covariance of first_token_s, token_s and context_slopes, in that order.
     covariance: list[list[float]]
     # The standard deviation of F in the middle of each gap between prompt lengths.
     gap_error_s: list[float]
@@ -168,7 +168,7 @@ class Surface(BaseModel):
     left_out_error: float | None = None
     noise: float | None = None
     drift: float = 0.0
-    # Of a denoised fit: whether it took first token and decode rate apart, and the times that it set aside.
+    # Whether a denoised fit took TTFT and TPOT apart, and how many times it set aside.
     streamed: bool = False
     too_fast: int = 0
     # The prompt lengths that were measured, where F is not given at just those.
@@ -177,7 +177,7 @@ class Surface(BaseModel):
     hidden_step_s: list[float] = []
     # Changes of decode time with context that are not in the model, and that its cells cannot rule out.
     unseen_slopes: list[UnseenSlope] = []
-    # Of a denoised fit, by `cell_keys` in rising order: how far the median request of a measured cell lay above it.
+    # How far each measured cell's median request lay above a denoised fit, by `cell_keys` in rising order.
     headroom_s: list[tuple[int, float]] = []
 
     def predict(self, prompt: Floats, output: Floats) -> Prediction:

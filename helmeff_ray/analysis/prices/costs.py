@@ -58,17 +58,3 @@ def per_million(usd: Any, prompt_tokens: Any, output_tokens: Any) -> dict[str, A
 
 def _or_nan(rate: float | None) -> float:
     return np.nan if rate is None else rate
-
-
-class Rates(Price):  # TRANSITIONAL
-    model: Any = None
-    token_price = property(lambda self: self if self.is_by_token else None)
-    gpus = property(lambda self: self.model.gpus or None)
-    price_date = property(lambda self: self.date)
-    price_source = property(lambda self: self.source)
-
-    def figures(self, *arguments: Any) -> Any:
-        return request_figures(self.model, self, *arguments)
-
-    def labels(self) -> Any:
-        return price_labels(self.model, self) if self.model else dict.fromkeys(PRICE_LABELS)

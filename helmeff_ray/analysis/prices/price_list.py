@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.prices.costs import Rates
 from helmeff_ray.analysis.prices.sources import Entries, shipped_prices
 from helmeff_ray.config.prices import Price
 from helmeff_ray.sweep.gpus import datasheet
@@ -38,7 +37,7 @@ class PriceList:
         }
         if hourly is None and not entry.is_by_token:
             whole |= {"date": None, "source": None}
-        return Rates.model_construct(**dict(entry.model_copy(update=whole)), model=model)  # TRANSITIONAL
+        return entry.model_copy(update=whole)
 
     def price_of(self, model: CostModel) -> Price:
         """All the entries that apply to it, merged into one."""

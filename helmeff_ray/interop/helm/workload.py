@@ -13,7 +13,7 @@ from helmeff_ray.interop.helm.names import is_same_model
 from helmeff_ray.interop.helm.runs import HelmRun
 
 Row = dict[str, Any]
-# Of one request.
+# These columns are means over the requests.
 MEANS = ("prompt_tokens", "output_tokens", "runtime_s", "low_s", "high_s", "gpu_s", "cost_usd", "energy_j")
 
 

@@ -53,7 +53,7 @@ def _known_status(text: str) -> Status | None:
 
 
 def status_of_error(message: str) -> Status:
-    """From another tool's words for a failure, so that a server that sheds load can be told from a bad request."""
+    """Classify another tool's error message, so that a server that sheds load can be told from a bad request."""
     if code := _HTTP_FAILURE.search(message):
         return _known_status(code[1]) or Status.ERROR
     return next((status for words, status in _FAILURE_PHRASES.items() if words in plain(message)), Status.ERROR)
@@ -149,7 +149,7 @@ _INNER_STATUS = Signal("status", (), _known_status, may_be_unrelated=True)
 
 
 def locate_signals(headings: Sequence[str], chosen: Mapping[str, str], where: str) -> dict[int, Signal]:
-    """By the position of their columns."""
+    """The columns that can signal a failure, by their position."""
     found: dict[int, Signal] = {}
     spoken_for = {index for choice in chosen.values() for index in as_chosen(headings, choice)}
     for signal in SIGNALS:
@@ -185,7 +185,7 @@ class UnknownVerdict(ValueError):
 @dataclass
 class Failures:
     failed: NDArray[np.bool_]
-    # Of each column that showed a failure: the rows' statuses and its own cells, null where it showed none.
+    # Each column that showed a failure has the rows' statuses here, and its own cells. Other rows are null.
     _statuses: list[pa.ChunkedArray] = field(default_factory=list)
     _cells: list[pa.ChunkedArray] = field(default_factory=list)
     # What those columns said, for a warning.

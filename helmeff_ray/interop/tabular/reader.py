@@ -80,7 +80,7 @@ class RequestTable:
             raise self.error_at(row, message)
 
     def guess_notes(self, names: Collection[str], chosen: Mapping[str, str]) -> list[str]:
-        """For columns whose other headings can mean something else, as "batch" can be a batch's number."""
+        """Notes on columns whose other headings can mean something else, as "batch" can be a batch's number."""
         return [
             f"{heading!r} was read as {name}; if it is not, pass {column_flag(name)}"
             for name, heading in self.headings.items()
@@ -214,7 +214,7 @@ def _read_columns(
 def _find_failures(
     path: Path, source: Source, signals: dict[int, Signal], values: pa.Table
 ) -> tuple[Failures, list[int]]:
-    """And the positions of the columns that were wholly understood."""
+    """The failed rows, and the positions of the columns that were wholly understood."""
     failures, understood = Failures(np.zeros(len(values), bool)), []
     for position, signal in signals.items():
         try:

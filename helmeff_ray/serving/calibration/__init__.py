@@ -1,1 +1,1 @@
-"""From the stages that a server was seen in, to a simulator of it."""
+"""Fit the simulator to the stages that were measured on a server."""

@@ -17,7 +17,7 @@ from helmeff_ray.store.manifest import TargetRecord
 from helmeff_ray.store.run import Run, RunTarget, cached_in_run
 
 FILE = "serving.json"
-# By target: what it was made from, and the calibration. A limit that was not reached is infinite.
+# Each target's calibration, after a checksum of its inputs. A limit that was not reached is infinite.
 _KEPT = TypeAdapter(dict[str, tuple[str, Calibration]], config=ConfigDict(ser_json_inf_nan="strings"))
 
 

@@ -19,7 +19,7 @@ from helmeff_ray.store.stages import LOAD_ROWS
 
 # A fit replays every stage several hundred times, so these limits bound its duration.
 _MOST_STAGES, _MOST_SCORED_REQUESTS, _LEAST_SCORED_REQUESTS = 20, 3000, 250
-# From batch 1 alone, the highest rate inside a limit came out 28% off on public data.
+# Calibrated at batch size 1 alone, the highest rate within an SLO came out 28% off on public data.
 _LEAST_SEQUENCES = 4
 # Above this median error, something other than our requests decides the server's times.
 _MOST_ERROR = 0.25
@@ -60,8 +60,6 @@ class Calibration:
     @property
     def is_valid(self) -> bool:
         return self.problem is None
-
-    holds = is_valid  # TRANSITIONAL
 
 
 def calibrate(record: TargetRecord, rows_of: Callable[[str], pa.Table]) -> Calibration:

@@ -62,10 +62,10 @@ class Evidence(ABC):
     # The requests that are replayed to stand for the stage.
     traffic: Workload
     concurrency: int | None
-    # As measured, under the keys of a stage's summary.
+    # The measured latencies, under the keys of a stage's summary.
     figures: dict[str, float]
     peak: Peak
-    # For a first guess. A row: mean step time, and a step's mean sequences, context and prompt tokens.
+    # The first guess is fitted on these. A row has a step's mean time, batch size, context and prompt tokens.
     mean_steps: Floats
     # What had to be assumed about it.
     assumptions: list[str]

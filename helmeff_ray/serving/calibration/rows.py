@@ -38,14 +38,14 @@ _MOST_EXACTNESS = 4
 _DRAIN_SPANS = 24
 # Rounding may put a user's next request this long before the end of the last.
 _HANDOVER_S = 1e-4
-# Those that came while the scored requests ran are replayed too, up to this many times as many.
+# Requests that came while the scored requests ran are replayed too, up to this many times as many.
 _MOST_BYSTANDERS = 4
 _MOST_MEAN_STEPS, _MOST_MOMENTS = 40, 1000
 
 
 class StageRows(Evidence):
     def __init__(self, name: str, record: StageRecord, rows: pa.Table, most_requests: int) -> None:
-        """Of a longer stage, the first `most_requests` are scored."""
+        """Only the first `most_requests` of a longer stage are scored."""
         self.name, self.assumptions = name, []
         rows = _as_sent(_that_ran(rows))
         everyone = Requests.of(rows)
@@ -65,7 +65,7 @@ class StageRows(Evidence):
         token_s = measured.token_s[self.streamed & (measured.output_tokens > 1)]
         if len(token_s) and is_buffered({"token_p50_s": np.median(token_s)}):
             raise Unusable(BUFFERED)
-        # Those that were cut off before their first token had waited at least so long.
+        # A request that was cut off before its first token gives a lower bound on its TTFT.
         self.kept_waiting = ~measured.ok & np.isnan(measured.first_token_s) & (measured.runtime_s > 0)
         self.kept_waiting &= self.streamed.any()
         others_ended_at = np.r_[-np.inf, np.fmax.accumulate(measured.arrival_s + measured.runtime_s)[:-1]]
@@ -182,7 +182,7 @@ def _as_sent(rows: pa.Table) -> pa.Table:
 
 
 def _occupancy(requests: Requests, scored: np.ndarray) -> tuple[Peak, Floats]:
-    """From the measured times alone, with each request's tokens spread evenly over its decoding."""
+    """The peak and the mean steps, from the measured times, with each request's tokens spread over its decoding."""
     ended_at = requests.arrival_s + np.nan_to_num(requests.runtime_s)
     unstreamed_s = np.where(requests.ok, 0, np.inf)
     began_at = requests.arrival_s + np.where(np.isnan(requests.first_token_s), unstreamed_s, requests.first_token_s)

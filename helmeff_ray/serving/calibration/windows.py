@@ -10,7 +10,7 @@ from helmeff_ray.serving.server import Server
 from helmeff_ray.serving.stage_summary import Requests
 
 _LEAST_STEPS = 6
-# Of each kind in a stage: with a prompt, and without.
+# A stage keeps at most this many windows with a prompt, and as many without.
 _MOST_WINDOWS = 40
 # A stream with fewer chunks a token than this does not say when its steps were.
 _LEAST_CHUNK_SHARE = 0.2
@@ -87,7 +87,7 @@ def _witnesses(first_at: Floats, ended_at: Floats, decoding: np.ndarray) -> list
 
 
 def _quiet_chunks(times: Floats, arrival_s: Floats, first_at: Floats) -> np.ndarray:
-    """Those at which no prompt was under way, nor had been in the step before."""
+    """The chunks at which no prefill was under way, nor had been in the step before."""
     arrived = np.searchsorted(np.sort(arrival_s), times[1:], side="right")
     answered = np.searchsorted(np.sort(first_at), times[:-1], side="right")
     return np.flatnonzero(arrived == answered) + 1

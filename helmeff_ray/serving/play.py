@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from helmeff_ray.serving.replay import serve as serve
