@@ -76,9 +76,7 @@ def capacity(
             notes.append((one.name, f"not simulated: {calibration_of(one).problem}"))
             if not one.stages:
                 continue
-        old = getattr(servers, "StoredTarget", None)  # TRANSITIONAL
-        stored = old(one.run.folder, one.run.manifest, described(one)) if old else one  # TRANSITIONAL
-        command = check_command(stored, found, slo.limits, workload, columns or {}, constant) if found else None
+        command = check_command(one, found, slo.limits, workload, columns or {}, constant) if found else None
         rows += [demand.row(one, found, price_of(one), command) for demand in demands]
         notes += (
             [(one.name, note) for note in [*simulation_notes(one, traffic), *found.extrapolations]] if found else []

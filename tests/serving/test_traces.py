@@ -10,7 +10,6 @@ import pyarrow as pa
 import pytest
 
 import helmeff_ray
-from helmeff_ray.analysis.models.fit import unfitted_model
 from helmeff_ray.config.load import load_config
 from helmeff_ray.serving import peak, simulation
 from helmeff_ray.serving.capacity import Capacity
@@ -20,7 +19,6 @@ from helmeff_ray.store.run import Run
 from helmeff_ray.sweep.expand import entries_of
 from helmeff_ray.sweep.traffic import Workload
 from helmeff_ray.verbs.check_command import check_command
-from helmeff_ray.verbs.servers import StoredTarget
 from tests.serving.truth import SMALL
 from tests.support.commands import ROOT
 
@@ -141,7 +139,7 @@ def test_a_variants_check_command_tests_that_target_alone(tmp_path):
     record = TargetRecord(settings={"model": "llama3_1_8b", "variant": "b", "kind": "served", "backend": "vllm"})
     start = Start(command=shlex.join(["helmeff", *words]), host="test", overrides=words)
     manifest = Manifest(config=load_config(words).model_dump(mode="json"), starts=[start], targets={name: record})
-    target = StoredTarget(tmp_path, manifest, unfitted_model(name, record))
+    target = Run(tmp_path, manifest).targets[name]
     found = Capacity(5, 4, 6, 9, "token_s", None, SLO())
     config = load_config(shlex.split(check_command(target, found, SLO(1), "w.csv", {}, False))[1:])
     (entry,) = entries_of(config)

@@ -6,7 +6,6 @@ import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter
 
@@ -14,19 +13,15 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.serving.calibration.calibrate import Calibration, calibrate
 from helmeff_ray.store.files import write_atomically
 from helmeff_ray.store.manifest import TargetRecord
-from helmeff_ray.store.run import Run, RunTarget, cached_in_run
+from helmeff_ray.store.run import RunTarget, cached_in_run
 
 FILE = "serving.json"
 # Each target's calibration, after a checksum of its inputs. A limit that was not reached is infinite.
 _KEPT = TypeAdapter(dict[str, tuple[str, Calibration]], config=ConfigDict(ser_json_inf_nan="strings"))
 
 
-def calibration_of(target: RunTarget, *old: Any) -> Calibration:  # TRANSITIONAL
-    return _calibration_of(Run.open(target).targets[old[0]] if old else target)  # type: ignore[arg-type]
-
-
 @cached_in_run
-def _calibration_of(target: RunTarget) -> Calibration:
+def calibration_of(target: RunTarget) -> Calibration:
     if not target.stages:
         return Calibration(problem="it has no probe and no stage of load")
     folder, source = target.run.folder, _fingerprint(target.record)
