@@ -201,9 +201,3 @@ class Manifest(Record):
 
     def write(self, run_dir: Path) -> None:
         write_atomically(run_dir / "manifest.json", self.as_bytes())
-
-
-def read_manifest(run_dir: Path) -> Manifest:
-    from helmeff_ray.store.run import Run
-
-    return Run.open(run_dir).manifest

@@ -12,8 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from helmeff_ray.errors import InputError, describe
-from helmeff_ray.store.manifest import read_manifest
-from helmeff_ray.store.migration import columns_to_migrate, migrated_trials
 from helmeff_ray.store.parts import Listing, Part, crc32_of, list_parts, trials_folder
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.sweep.cells import Cell
@@ -99,15 +97,6 @@ def _folder_identity(run_dir: Path) -> int | None:
         return trials_folder(run_dir).stat().st_ino
     except OSError:
         return None
-
-
-def read_trials(run_dir: Path, columns: list[str] | None = None) -> pa.Table:
-    columns = columns or TRIALS.names
-    if not (run_dir / "manifest.json").is_file():
-        return stored_trials(run_dir, columns)
-    manifest = read_manifest(run_dir)
-    stored = stored_trials(run_dir, list(dict.fromkeys([*columns, *columns_to_migrate(manifest)])))
-    return migrated_trials(stored, manifest).select(columns)
 
 
 def stored_trials(run_dir: Path, columns: list[str]) -> pa.Table:

@@ -1,7 +1,6 @@
 """A run's trials become one cost model per target."""
 
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +24,7 @@ from helmeff_ray.analysis.models.provider import (
     floor_warnings,
 )
 from helmeff_ray.analysis.models.stability import instability_warnings
-from helmeff_ray.store.manifest import Manifest, TargetRecord
+from helmeff_ray.store.manifest import TargetRecord
 from helmeff_ray.store.run import Run, RunTarget
 from helmeff_ray.store.schema import IS_SERVED_ALONE, SUCCEEDED
 from helmeff_ray.sweep.measurement import Status
@@ -74,10 +73,6 @@ def without_fit(target: RunTarget) -> CostModel:
     known = {key: getattr(target, key) for key in (*of_target, *of_hardware)}
     known |= {key: getattr(target.record, key) for key in of_record}
     return CostModel(target=target.name, id=target.model_id, **known)
-
-
-def unfitted_model(name: str, record: TargetRecord) -> CostModel:
-    return without_fit(Run(Path(), Manifest(targets={name: record})).targets[name])
 
 
 def _fit_surfaces(model: CostModel, good: pa.Table, chunk_times: pa.ChunkedArray | None) -> None:

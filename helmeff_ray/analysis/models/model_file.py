@@ -46,8 +46,7 @@ def _warn_of_damage(listing: Listing) -> None:
         log.warning("%s.", finding)
 
 
-def fit_run(run: Run | Path, method: str = "default") -> list[CostModel]:
-    run = run if isinstance(run, Run) else Run.open(run)
+def fit_run(run: Run, method: str = "default") -> list[CostModel]:
     run_dir, listing = run.folder, run.parts()
     trials = run.trials(columns_to_fit(run, method))
     models = fit_targets(run, trials, method)
