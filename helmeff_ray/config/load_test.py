@@ -35,7 +35,7 @@ class LoadTest(Section):
     step_tokens: _Limit | None = None
 
     @property
-    def plays_trace(self) -> bool:
+    def replays_trace(self) -> bool:
         return not (self.probe or self.rate or self.concurrency)
 
     @property
@@ -47,9 +47,9 @@ class LoadTest(Section):
         of_stages = ("workload", "rate", "concurrency", "speed", "seconds", "shared_prefix")
         if self.probe and (given := [name for name in of_stages if getattr(self, name)]):
             raise ValueError(f"a probe chooses its own requests, so load.{given[0]} goes with +sweep=load")
-        if self.plays_trace and not self.workload:
+        if self.replays_trace and not self.workload:
             raise ValueError("give load.rate or load.concurrency, or a load.workload that has arrival times")
-        if self.speed and not self.plays_trace:
+        if self.speed and not self.replays_trace:
             raise ValueError("speed is for a workload's own arrival times, so leave rate and concurrency out")
         if self.columns and not self.workload:
             raise ValueError("columns goes with load.workload")

@@ -57,7 +57,7 @@ def stages_of(load: LoadTest, source: Workload, seed: int) -> Iterator[PlannedSt
     for users in load.concurrency or ():
         name = named("users", concurrency=users)
         yield PlannedStage(name, seconds, users, None, source, partial(of_users, name, users))
-    for speed in load.speed or (1,) if load.plays_trace else ():
+    for speed in load.speed or (1,) if load.replays_trace else ():
         stage = _trace_stage(named("trace", speed=speed), load, source, speed)
         requests = stage.traffic
         yield PlannedStage(stage.name, stage.seconds, stage.rate or 0, len(requests), requests, partial(replace, stage))

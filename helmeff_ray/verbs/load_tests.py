@@ -66,7 +66,7 @@ def _source(config: Config) -> tuple[Workload | None, list[tuple[str, str]]]:
         return traffic_of_grid(grid_cells(config.grid)), []
     path = Path(load.workload).expanduser().absolute()
     changed = path.stat().st_mtime_ns if path.exists() else None
-    traffic, notes = _read_once(path, changed, tuple(load.columns.items()), load.plays_trace)
+    traffic, notes = _read_once(path, changed, tuple(load.columns.items()), load.replays_trace)
     return traffic, [(path.name, note) for note in notes]
 
 
@@ -128,7 +128,7 @@ def outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config)
     limits = SLO(config.load.first_token_s, config.load.token_s)
     stored_names = {stage.partition("#")[0] for name in names for stage in manifest.targets[name].stages}
     asked = {(stage.name, identity_of(stage.draw())) for stage in _stages(config) if stage.name in stored_names}
-    rows = []
+    rows: list[dict[str, object]] = []
     for name in names:
         record = manifest.targets[name]
         own = [stage for stage, stored in record.stages.items() if (stage.partition("#")[0], stored.asked) in asked]
