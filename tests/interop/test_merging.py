@@ -67,6 +67,8 @@ def test_a_released_run_comes_back_as_it_was(tmp_path, name, way):
     again = through(way, run, tmp_path)
     assert Run.open(again).trials().sort_by("trial_id").equals(Run.open(run).trials().sort_by("trial_id"))
     for target, record in manifest(run)["targets"].items():
+        if name == "vllm":  # The migration says what that release left unsaid.
+            record["environment"]["settings"] |= {"sized_for": "grid", "graphed_prefill_tokens": None}
         now = manifest(again)["targets"][target]
         assert (now["settings"], now["environment"], now["state"]) == (
             record["settings"],
