@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import helmeff_ray
-from helmeff_ray.analysis.columns import floats
-from helmeff_ray.analysis.models.model_file import fit_run
+from helmeff_ray.models.cost.model_file import fit_run
+from helmeff_ray.models.fits.columns import floats
 from helmeff_ray.store.run import Run
 
 GRID = ["grid.prompt_tokens=[8,16,32,48,64,96,128,192]", "grid.output_tokens=[1,2,4,8,16]", "sampling.repeats=10"]

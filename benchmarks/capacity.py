@@ -17,17 +17,17 @@ import numpy as np
 import helmeff_ray
 from benchmarks import load_data
 from benchmarks.load_data import REFERENCE, record_of
-from helmeff_ray.serving.calibration.cache import calibration_of
-from helmeff_ray.serving.calibration.calibrate import calibrate
-from helmeff_ray.serving.calibration.evidence import JUDGED
-from helmeff_ray.serving.calibration.rows import StageRows
-from helmeff_ray.serving.calibration.summaries import StageSummary
-from helmeff_ray.serving.capacity import PercentileSLO, capacity_of
-from helmeff_ray.serving.simulation import saturation_rate
-from helmeff_ray.serving.stage_summary import SLO
+from helmeff_ray.simulator.calibration.cache import calibration_of
+from helmeff_ray.simulator.calibration.calibrate import calibrate
+from helmeff_ray.simulator.calibration.evidence import JUDGED
+from helmeff_ray.simulator.calibration.rows import StageRows
+from helmeff_ray.simulator.calibration.summaries import StageSummary
+from helmeff_ray.simulator.capacity import PercentileSLO, capacity_of
+from helmeff_ray.simulator.simulation import saturation_rate
+from helmeff_ray.simulator.stage_summary import SLO
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.store.run import Run
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.workload.workload import Workload
 from tests.serving.truth import Truth, probed, seconds_of
 from tests.support.commands import ROOT
 from tests.support.engines import LLAMA, vllm_cpu_environment

@@ -17,7 +17,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import helmeff_ray
-from helmeff_ray.assets import hub
+from helmeff_ray.targets.assets import hub
 from tests.support.commands import timed
 from tests.support.engines import vllm_cpu_environment
 from tests.support.provider import Provider

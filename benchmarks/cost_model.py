@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 import helmeff_ray
-from helmeff_ray.analysis.models.cost_model import NoAnswer
-from helmeff_ray.analysis.models.model_file import fit_run, load_models
+from helmeff_ray.models.cost.cost_model import NoAnswer
+from helmeff_ray.models.cost.model_file import fit_run, load_models
 from helmeff_ray.store.run import Run
 from tests.support import known, reference
 from tests.support.commands import finish, peak_memory_mib, start

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 import helmeff_ray
-from helmeff_ray.analysis.models.model_file import fit_run
+from helmeff_ray.models.cost.model_file import fit_run
 from helmeff_ray.store.run import Run
 from tests.support import reference
 from tests.support.provider import Provider

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import helmeff_ray
-from helmeff_ray.analysis.estimates.calibration import Calibration
-from helmeff_ray.analysis.estimates.stacks import calibrate, fitted_targets
 from helmeff_ray.backends.machine import this_machine
+from helmeff_ray.models.estimates.calibration import Calibration
+from helmeff_ray.models.estimates.stacks import calibrate, fitted_targets
 from helmeff_ray.store.run import Run
 from tests.support import reference
 

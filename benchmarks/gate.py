@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from helmeff_ray.analysis.comparisons.gate import compare_runs
-from helmeff_ray.analysis.comparisons.measured import targets_to_compare
-from helmeff_ray.interop.helm.names import is_same_model
+from helmeff_ray.comparisons.gate import compare_runs
+from helmeff_ray.comparisons.measured import targets_to_compare
+from helmeff_ray.helm.names import is_same_model
 from helmeff_ray.store.run import Run
 from tests.support import known
 

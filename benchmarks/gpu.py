@@ -20,13 +20,13 @@ from pathlib import Path
 import numpy as np
 
 import helmeff_ray
-from helmeff_ray.analysis.models.model_file import load_models
 from helmeff_ray.backends.machine import this_machine
-from helmeff_ray.config.load import load_config
 from helmeff_ray.errors import InputError
-from helmeff_ray.registry import require_installed
+from helmeff_ray.models.cost.model_file import load_models
 from helmeff_ray.store.run import Run
-from helmeff_ray.sweep.cells import grid_cells
+from helmeff_ray.targets.cells import grid_cells
+from helmeff_ray.targets.load_config import load_config
+from helmeff_ray.targets.registry import require_installed
 
 CONTEXT = 512
 DECODE = [f"grid.prompt_tokens={CONTEXT}", "grid.output_tokens=[1,64]", "sampling.repeats=30"]

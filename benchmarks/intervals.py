@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow.compute as pc
 
-from helmeff_ray.analysis.columns import good_trials, samples_of, split_by
-from helmeff_ray.analysis.fits.idealized import fit_idealized
-from helmeff_ray.analysis.fits.samples import Samples, TooLittleData, summarize
-from helmeff_ray.analysis.models.cost_model import NoAnswer
-from helmeff_ray.analysis.models.model_file import load_models
+from helmeff_ray.models.cost.cost_model import NoAnswer
+from helmeff_ray.models.cost.model_file import load_models
+from helmeff_ray.models.fits.columns import good_trials, samples_of, split_by
+from helmeff_ray.models.fits.idealized import fit_idealized
+from helmeff_ray.models.fits.samples import Samples, TooLittleData, summarize
 from helmeff_ray.store.run import Run
 from tests.support import devices, reference
 from tests.support.devices import Score

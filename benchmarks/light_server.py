@@ -9,7 +9,7 @@ import os
 import re
 import time
 
-from helmeff_ray.backends.load.connections import make_room_for_connections
+from helmeff_ray.client.load.connections import make_room_for_connections
 
 _TOKEN_S = 0.01
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"

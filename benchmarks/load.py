@@ -19,8 +19,8 @@ import pyarrow.dataset
 import helmeff_ray
 from benchmarks.client_overhead import call
 from benchmarks.light_server import light_server
-from helmeff_ray.assets import hub
 from helmeff_ray.cluster.privacy import LOOPBACK_ONLY
+from helmeff_ray.targets.assets import hub
 from tests.api.test_real_servers import serving
 from tests.support import batching_server
 from tests.support.commands import HELMEFF, start

@@ -9,8 +9,8 @@ import tempfile
 import time
 
 import helmeff_ray
-from helmeff_ray.config.load import load_config
-from helmeff_ray.verbs.plan import planned_targets
+from helmeff_ray.api.plan import planned_targets
+from helmeff_ray.targets.load_config import load_config
 from tests.support import stand_in
 from tests.support.commands import manifest
 from tests.support.ray_cluster import local_cluster

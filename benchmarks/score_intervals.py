@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from helmeff_ray.analysis.comparisons.score_intervals import Sample, Stratum, difference, interval_of
+from helmeff_ray.comparisons.score_intervals import Sample, Stratum, difference, interval_of
 
 DRAWS = 2000
 # Instances in each scenario.

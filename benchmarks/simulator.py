@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.releases import checkout_of
-from helmeff_ray.serving.calibration.calibrate import calibrate
-from helmeff_ray.serving.replay import serve
+from helmeff_ray.simulator.calibration.calibrate import calibrate
+from helmeff_ray.simulator.replay import serve
 from helmeff_ray.store.run import Run
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.workload.workload import Workload
 from tests.support.commands import ROOT
 
 RELEASE = "9fe59fa"

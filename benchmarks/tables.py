@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from helmeff_ray.interop.traffic import read_workload
+from helmeff_ray.workload.reader import read_workload
 
 ROWS = 1_000_000
 REPEATS = 5

@@ -9,13 +9,13 @@ import time
 
 import torch
 
-from helmeff_ray.assets.texts import load_text
+from helmeff_ray.api.prepare import targets_of
 from helmeff_ray.backends.machine import this_machine
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.worker import Worker
-from helmeff_ray.config.load import load_config
-from helmeff_ray.sweep.cells import Trial
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.targets.assets.texts import load_text
+from helmeff_ray.targets.cells import Trial
+from helmeff_ray.targets.load_config import load_config
 
 # The plain loops are eager, so ours is too.
 EAGER = ["engine.cuda_graphs=false"]

@@ -11,9 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from helmeff_ray.assets import hub
 from helmeff_ray.backends.machine import this_machine
 from helmeff_ray.cluster.privacy import LOOPBACK_ONLY
+from helmeff_ray.targets.assets import hub
 from tests.support.commands import helmeff, timed
 from tests.support.engines import vllm_cpu_environment
 

@@ -6,10 +6,7 @@ from typing import TYPE_CHECKING, Any
 from helmeff_ray.errors import InputError, Stopped
 
 if TYPE_CHECKING:
-    from helmeff_ray.backends.protocol import Backend, DoesNotFit, Engine, Generation, Seat
-    from helmeff_ray.sweep.cells import Cell
-    from helmeff_ray.sweep.target import Target
-    from helmeff_ray.verbs.exported import (
+    from helmeff_ray.api.exported import (
         capacity,
         compare,
         doctor,
@@ -30,6 +27,9 @@ if TYPE_CHECKING:
         tradeoff,
         utilization,
     )
+    from helmeff_ray.backends.protocol import Backend, DoesNotFit, Engine, Generation, Seat
+    from helmeff_ray.targets.cells import Cell
+    from helmeff_ray.targets.target import Target
 
 __all__ = [
     "Backend", "Cell", "DoesNotFit", "Engine", "Generation", "InputError", "Seat", "Stopped", "Target", "capacity",
@@ -39,7 +39,7 @@ __all__ = [
 
 # What a backend of the user's own is handed, gives back and raises, by its module.
 _BACKEND_TYPES = dict.fromkeys(("Backend", "DoesNotFit", "Engine", "Generation", "Seat"), "backends.protocol")
-_BACKEND_TYPES |= {"Cell": "sweep.cells", "Target": "sweep.target"}
+_BACKEND_TYPES |= {"Cell": "targets.cells", "Target": "targets.target"}
 
 
 def __getattr__(name: str) -> Any:
@@ -47,8 +47,8 @@ def __getattr__(name: str) -> Any:
     if name in _BACKEND_TYPES:
         return getattr(importlib.import_module(f"helmeff_ray.{_BACKEND_TYPES[name]}"), name)
     if name in __all__:
-        from helmeff_ray.verbs.tables import for_python
+        from helmeff_ray.api.results import for_python
 
-        function = getattr(importlib.import_module(f"helmeff_ray.verbs.{name}"), name)
+        function = getattr(importlib.import_module(f"helmeff_ray.api.{name}"), name)
         return globals().setdefault(name, for_python(function))
     raise AttributeError(f"module 'helmeff_ray' has no attribute {name!r}")

@@ -9,9 +9,9 @@ from helmeff_ray.backends.machine import Machine
 from helmeff_ray.backends.protocol import Engine
 from helmeff_ray.backends.reports import Loaded
 from helmeff_ray.backends.vllm import SPEC as VLLM
-from helmeff_ray.health import engines
-from helmeff_ray.health.node import judge_bandwidth
-from helmeff_ray.health.probe import Probe
+from helmeff_ray.measure.doctor import engines
+from helmeff_ray.measure.doctor.node import judge_bandwidth
+from helmeff_ray.measure.doctor.probe import Probe
 from tests.support import stand_in
 from tests.support.commands import ROOT
 from tests.support.ray_cluster import local_cluster

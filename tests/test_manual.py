@@ -94,7 +94,7 @@ NEEDS = {
 @pytest.mark.helm
 def test_every_shipped_config_goes_through_the_command_line(cli, beside_the_example, group, monkeypatch):
     tiny = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 9}
-    monkeypatch.setattr("helmeff_ray.assets.hub.model_config", lambda _: tiny)
+    monkeypatch.setattr("helmeff_ray.targets.assets.hub.model_config", lambda _: tiny)
     for name in config_groups()[group]:
         words = (
             ["+sweep=api", "model.api.id=m", f"model.api.provider={name}"]

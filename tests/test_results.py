@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 
 from helmeff_ray import InputError
+from helmeff_ray.api.results import for_python, verb, warn, warn_once
 from helmeff_ray.arguments import Caller, called_by, column_flag, flag
-from helmeff_ray.verbs.tables import for_python, verb, warn, warn_once
 
 
 @verb

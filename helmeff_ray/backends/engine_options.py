@@ -14,7 +14,7 @@ from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from helmeff_ray.specs import Option
+    from helmeff_ray.targets.specs import Option
 
 _ANYTHING: Option = {"takes_list": True, "choices": [], "takes_others": True}
 

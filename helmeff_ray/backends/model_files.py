@@ -5,11 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from helmeff_ray.assets import hub
-from helmeff_ray.assets.cache import cache_folder, fingerprint, write_to_cache
 from helmeff_ray.errors import InputError, suggest
-from helmeff_ray.sweep.architecture import read_architecture
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.architecture import read_architecture
+from helmeff_ray.targets.assets import hub
+from helmeff_ray.targets.assets.cache import cache_folder, fingerprint, write_to_cache
+from helmeff_ray.targets.target import Target
 
 # Spellings that transformers accepts without keeping them as attributes.
 _OLDER_FIELDS = {"rope_theta", "rope_scaling", "rotary_pct", "rotary_emb_base", "torch_dtype", "head_dim"}

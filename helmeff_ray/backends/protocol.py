@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.cells import Cell
+from helmeff_ray.targets.target import Target
 
 
 @dataclass(frozen=True)

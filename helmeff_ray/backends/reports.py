@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from helmeff_ray.backends.machine import Machine
 from helmeff_ray.backends.protocol import Engine
-from helmeff_ray.sweep.measurement import Measurement
+from helmeff_ray.targets.measurement import Measurement
 
 
 @dataclass(frozen=True)

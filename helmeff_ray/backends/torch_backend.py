@@ -11,8 +11,8 @@ from helmeff_ray.backends.graphs.shapes import shape_of
 from helmeff_ray.backends.protocol import Generation, Seat
 from helmeff_ray.backends.torch_loop import Step, TokenClock
 from helmeff_ray.backends.worker import is_out_of_memory
-from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.cells import Cell
+from helmeff_ray.targets.target import Target
 
 # The request on which a load proves its replay, where the grid has room for it. It takes about a second.
 _PROOF_PROMPT_TOKENS = 512

@@ -7,18 +7,18 @@ import sys
 import time
 from dataclasses import replace
 
-from helmeff_ray.assets.tokenizers import prompt_maker, tokenizer_id
 from helmeff_ray.backends.cuda_build import driver_problem
 from helmeff_ray.backends.gpu_meter import SHORTEST_ENERGY_TRIAL_S, GpuMeter
 from helmeff_ray.backends.machine import Machine, gpu_handles, this_machine
 from helmeff_ray.backends.protocol import Backend, DoesNotFit, Generation, RecordsGraphs, Seat
 from helmeff_ray.backends.reports import Batch, Loaded, Usage
 from helmeff_ray.errors import InputError, describe
-from helmeff_ray.registry import backend_class
-from helmeff_ray.sweep.cells import Cell, Trial
-from helmeff_ray.sweep.measurement import Measurement, Status
-from helmeff_ray.sweep.prompts import PromptText
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.assets.tokenizers import prompt_maker, tokenizer_id
+from helmeff_ray.targets.cells import Cell, Trial
+from helmeff_ray.targets.measurement import Measurement, Status
+from helmeff_ray.targets.prompts import PromptText
+from helmeff_ray.targets.registry import backend_class
+from helmeff_ray.targets.target import Target
 
 OTHER_PROCESS = "another process was using its GPU, so these timings are not those of a dedicated device"
 _TENANT_CHECK_S = 5.0

@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from helmeff_ray.api import results as tables
 from helmeff_ray.cli.output import metadata, print_table
 from helmeff_ray.cli.parser import HYDRA_FLAGS
 from helmeff_ray.cli.views import VIEWS
 from helmeff_ray.cli.views.sweeps import closing
-from helmeff_ray.verbs import tables
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def _execute(verb: str, words: tuple[str, ...], **options: Any) -> int:
         return _run(words, options["config_dir"], form)
     verb = "import_" if verb == "import" else verb
     # The package's own attribute would name arguments in its messages, in place of flags.
-    table = pkgutil.resolve_name(f"helmeff_ray.verbs.{verb}:{verb}")(*words, **options).table
+    table = pkgutil.resolve_name(f"helmeff_ray.api.{verb}:{verb}")(*words, **options).table
     if options.get("dry_run") and form == "table":
         print(table["script"][0].as_py(), end="")
     else:
@@ -57,8 +57,8 @@ def _execute(verb: str, words: tuple[str, ...], **options: Any) -> int:
 
 
 def _run(words: tuple[str, ...], config_dir: str | None, form: str) -> int:
+    from helmeff_ray.api.run import run_observed
     from helmeff_ray.cli.progress import progress_display
-    from helmeff_ray.verbs.run import run_observed
 
     with progress_display() as observer:
         table = tables.verb(run_observed)(words, config_dir, observer).table

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import yaml
 
-from helmeff_ray.config.load import load_config
 from helmeff_ray.config.multirun import combinations
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.resources import config_groups, shipped
+from helmeff_ray.targets.load_config import load_config
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ Words = tuple[str, ...]
 
 def multirun(words: Words, config_dir: str | None, execute: Callable[[Words], int]) -> int:
     """Each run gets a numbered folder. All are checked before the first begins, and the worst exit code is returned."""
-    from helmeff_ray.verbs.prepare import run_dir_of
+    from helmeff_ray.api.prepare import run_dir_of
 
     runs = combinations(words)
     configs = [load_config(run, config_dir) for run in runs]

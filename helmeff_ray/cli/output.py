@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from helmeff_ray.interop.spreadsheet import write_csv
+from helmeff_ray.importers.spreadsheet import write_csv
 
 Row = dict[str, Any]
 

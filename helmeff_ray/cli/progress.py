@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from helmeff_ray import units
-from helmeff_ray.sweep.progress import Observer, Progress
+from helmeff_ray.targets.progress import Observer, Progress
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ import ray
 from helmeff_ray.backends.machine import machine_cpus, usable_cpus
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.reports import Loaded
-from helmeff_ray.runner.executor import WorkerLost, awaitable
-from helmeff_ray.runner.hosts import EngineHost, NotLoaded
-from helmeff_ray.sweep.measurement import Status
-from helmeff_ray.sweep.prompts import PromptText
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.measure.executor import WorkerLost, awaitable
+from helmeff_ray.measure.hosts import EngineHost, NotLoaded
+from helmeff_ray.targets.measurement import Status
+from helmeff_ray.targets.prompts import PromptText
+from helmeff_ray.targets.target import Target
 
 
 @ray.remote

@@ -13,9 +13,9 @@ from helmeff_ray.cluster.inventory import Inventory
 from helmeff_ray.cluster.placement import Placer, ask_autoscaler
 from helmeff_ray.config.schema import Cluster
 from helmeff_ray.errors import InputError
-from helmeff_ray.runner.devices import NO_GPU_ADVICE, cpu_memory_problem, require_gpu, require_one_to_fit
-from helmeff_ray.sweep.layout import choose_layout, remedy, weights_problem
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.measure.devices import NO_GPU_ADVICE, cpu_memory_problem, require_gpu, require_one_to_fit
+from helmeff_ray.targets.layout import choose_layout, remedy, weights_problem
+from helmeff_ray.targets.target import Target
 
 # By the type of GPU that the config names. Results are never pooled across types, so each has its own queue.
 Placers = dict[str | None, Placer]

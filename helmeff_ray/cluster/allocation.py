@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.target import Target
 
 Key = TypeVar("Key")
 # How many ranks go on each node, in rank order.

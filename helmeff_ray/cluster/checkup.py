@@ -10,9 +10,9 @@ from helmeff_ray.cluster.connection import connect
 from helmeff_ray.cluster.inventory import Inventory, Node
 from helmeff_ray.config.schema import Config
 from helmeff_ray.errors import InputError, describe
-from helmeff_ray.health.check import Check, Examination, Verdict, judge_placement
-from helmeff_ray.health.node import examine_node
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.measure.doctor.check import Check, Examination, Verdict, judge_placement
+from helmeff_ray.measure.doctor.node import examine_node
+from helmeff_ray.targets.target import Target
 
 # The bandwidth, and for each engine an import and three loads, each with the examination's own time limit.
 _STEPS_OF_A_NODE, _STEPS_OF_AN_ENGINE = 1, 4

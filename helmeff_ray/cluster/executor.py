@@ -13,10 +13,10 @@ from helmeff_ray.cluster.admission import Placers, fit_to_cluster, placers_for
 from helmeff_ray.cluster.connection import connect
 from helmeff_ray.cluster.placement import Reservation
 from helmeff_ray.config.schema import Config
-from helmeff_ray.runner.devices import require_cpus, thread_variables, visible_gpus
-from helmeff_ray.runner.executor import Admission, Placement, Process, Rank
-from helmeff_ray.runner.group import gather
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.measure.devices import require_cpus, thread_variables, visible_gpus
+from helmeff_ray.measure.executor import Admission, Placement, Process, Rank
+from helmeff_ray.measure.group import gather
+from helmeff_ray.targets.target import Target
 
 
 @contextlib.contextmanager

@@ -12,9 +12,9 @@ from helmeff_ray.backends.machine import Machine, this_machine
 from helmeff_ray.cluster import ray_internals
 from helmeff_ray.config.schema import Cluster
 from helmeff_ray.errors import describe
-from helmeff_ray.runner import devices
-from helmeff_ray.sweep.gpus import datasheet, is_of_type
-from helmeff_ray.sweep.layout import GIB
+from helmeff_ray.measure import devices
+from helmeff_ray.targets.gpus import datasheet, is_of_type
+from helmeff_ray.targets.layout import GIB
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from helmeff_ray.cluster.allocation import Shape, assign, can_hold, shape_of
 from helmeff_ray.cluster.inventory import Inventory, Node
 from helmeff_ray.config.schema import Cluster
-from helmeff_ray.runner.executor import Unplaceable
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.measure.executor import Unplaceable
+from helmeff_ray.targets.target import Target
 
 # Ray grants free devices within milliseconds. Longer means that another job took them, or that the node is lost.
 _GRANT_TIMEOUT_S = 15

@@ -4,7 +4,7 @@ import os
 import site
 from pathlib import Path
 
-from helmeff_ray.runner.devices import ENGINES_ON_LOOPBACK
+from helmeff_ray.measure.devices import ENGINES_ON_LOOPBACK
 
 # Rows are small. Ray's default would claim 30% of the machine's memory.
 OBJECT_STORE_BYTES = 128 * 2**20

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from helmeff_ray import units
-from helmeff_ray.analysis.columns import floats, good_trials
-from helmeff_ray.analysis.fits.outline import Outline
-from helmeff_ray.analysis.fits.samples import Floats
-from helmeff_ray.analysis.models.cost_model import CostModel, NoAnswer
-from helmeff_ray.analysis.models.host import host_warning
-from helmeff_ray.analysis.models.provider import of_main_answerer
-from helmeff_ray.analysis.prices.costs import request_figures
 from helmeff_ray.errors import as_sentences
+from helmeff_ray.models.cost.cost_model import CostModel, NoAnswer
+from helmeff_ray.models.cost.host import host_warning
+from helmeff_ray.models.cost.provider import of_main_answerer
+from helmeff_ray.models.fits.columns import floats, good_trials
+from helmeff_ray.models.fits.outline import Outline
+from helmeff_ray.models.fits.samples import Floats
+from helmeff_ray.models.prices.costs import request_figures
 from helmeff_ray.reporting.failures import Failures
 from helmeff_ray.reporting.targets import Row, ShownTarget
 

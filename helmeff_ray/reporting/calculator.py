@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from helmeff_ray import units
-from helmeff_ray.analysis.comparisons.twins import is_idealized_twin
-from helmeff_ray.analysis.fits import surface
-from helmeff_ray.analysis.models import batches, cost_model
-from helmeff_ray.analysis.models.host import host_warning
-from helmeff_ray.analysis.models.summary import summary_rows
+from helmeff_ray.comparisons.summary import summary_rows
+from helmeff_ray.comparisons.twins import is_idealized_twin
 from helmeff_ray.config.prices import Price
 from helmeff_ray.errors import as_sentences
+from helmeff_ray.models.cost import batches, cost_model
+from helmeff_ray.models.cost.host import host_warning
+from helmeff_ray.models.fits import surface
 from helmeff_ray.reporting.answers import Candidate, answer_rows, ask, common_lengths, opening_request
 from helmeff_ray.reporting.targets import Row, ShownTarget, prices_note
 from helmeff_ray.reporting.verdict import LEVEL_RATIO, verdict_of
@@ -20,12 +20,12 @@ _MOST_POINTS = 60_000
 _MOST_POINTS_OF_A_TARGET = 3000
 # The constants of CostModel.predict, for model.js.
 _UNCERTAINTY = {
-    "prefill": surface.PREFILL_DOUBT,
-    "decode": surface.DECODE_DOUBT,
-    "output": surface.OUTPUT_DOUBT,
+    "prefill": surface.PREFILL_UNCERTAINTY,
+    "decode": surface.DECODE_UNCERTAINTY,
+    "output": surface.OUTPUT_UNCERTAINTY,
     "deviations_in_bound": surface.DEVIATIONS_IN_BOUND,
-    "batch": batches.BATCH_DOUBT,
-    "completion": cost_model.COMPLETION_DOUBT,
+    "batch": batches.BATCH_UNCERTAINTY,
+    "completion": cost_model.COMPLETION_UNCERTAINTY,
     "cell_width": surface.CELL_WIDTH,
     "bins_per_length": surface.BINS_PER_LENGTH,
 }

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from helmeff_ray import units
-from helmeff_ray.analysis.comparisons.findings import Finding, Verdict
-from helmeff_ray.analysis.comparisons.gate import compare_runs
-from helmeff_ray.analysis.comparisons.measured import is_fitted, targets_to_compare
-from helmeff_ray.analysis.comparisons.variants import variant_changes
-from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.models.model_file import model_of
+from helmeff_ray.comparisons.findings import Finding, Verdict
+from helmeff_ray.comparisons.gate import compare_runs
+from helmeff_ray.comparisons.measured import is_fitted, targets_to_compare
+from helmeff_ray.comparisons.variants import variant_changes
 from helmeff_ray.errors import InputError, as_sentences, listing
+from helmeff_ray.models.cost.cost_model import CostModel
+from helmeff_ray.models.cost.model_file import model_of
 from helmeff_ray.reporting.targets import Row, ShownTarget
 from helmeff_ray.store.run import Run, RunTarget
 

@@ -10,16 +10,16 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.reporting.load import Curve, Load
 from helmeff_ray.reporting.stages import MeasuredStage, Mix, measured_stage, mixes_of, times_at
 from helmeff_ray.reporting.targets import ShownTarget
-from helmeff_ray.serving.calibration.cache import calibration_of
-from helmeff_ray.serving.calibration.calibrate import Calibration
-from helmeff_ray.serving.calibration.evidence import Unusable
-from helmeff_ray.serving.calibration.summaries import StageSummary
-from helmeff_ray.serving.capacity import PercentileSLO, latency_curve
-from helmeff_ray.serving.outcome import simulation_notes
-from helmeff_ray.serving.replay import serve
-from helmeff_ray.serving.simulation import server_of
-from helmeff_ray.serving.stage_summary import PERCENTILES
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.simulator.calibration.cache import calibration_of
+from helmeff_ray.simulator.calibration.calibrate import Calibration
+from helmeff_ray.simulator.calibration.evidence import Unusable
+from helmeff_ray.simulator.calibration.summaries import StageSummary
+from helmeff_ray.simulator.capacity import PercentileSLO, latency_curve
+from helmeff_ray.simulator.outcome import simulation_notes
+from helmeff_ray.simulator.replay import serve
+from helmeff_ray.simulator.simulation import server_of
+from helmeff_ray.simulator.stage_summary import PERCENTILES
+from helmeff_ray.workload.workload import Workload
 
 # Every sweep waits for its report, and a first calibration takes seconds. Unless asked for, none begins after this.
 _UNASKED_BUDGET_S = 5

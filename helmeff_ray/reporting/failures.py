@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from helmeff_ray import units
 from helmeff_ray.store.schema import SUCCEEDED
-from helmeff_ray.sweep.cells import SERVED_ALONE
-from helmeff_ray.sweep.measurement import Status
+from helmeff_ray.targets.cells import SERVED_ALONE
+from helmeff_ray.targets.measurement import Status
 
 # The share of failed attempts above which `predict` warns.
 NOTABLE_SHARE = 0.05

@@ -3,8 +3,8 @@
 from typing import Any
 
 from helmeff_ray import units
-from helmeff_ray.analysis.estimates.limits import Rate, decode_bandwidth, deployment_of, prefill_flops
 from helmeff_ray.errors import as_sentences
+from helmeff_ray.models.cost.limits import Rate, decode_bandwidth, deployment_of, prefill_flops
 from helmeff_ray.reporting.targets import Row, ShownTarget
 
 

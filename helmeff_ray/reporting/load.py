@@ -9,9 +9,9 @@ from helmeff_ray.errors import as_sentences, by_note, listing
 from helmeff_ray.reporting.ranking import Ranking
 from helmeff_ray.reporting.stages import MeasuredStage, Mix, slo_text, statistic_of
 from helmeff_ray.reporting.targets import Row, ShownTarget
-from helmeff_ray.serving.capacity import PercentileSLO
-from helmeff_ray.serving.stage_checks import is_buffered
-from helmeff_ray.serving.stage_summary import PERCENTILES
+from helmeff_ray.simulator.capacity import PercentileSLO
+from helmeff_ray.simulator.stage_checks import is_buffered
+from helmeff_ray.simulator.stage_summary import PERCENTILES
 
 _WAITS = {"first_token": "TTFT", "token": "TPOT"}
 # The simulated curve is of Poisson arrivals. Stages of another kind need not lie on it, and say so.

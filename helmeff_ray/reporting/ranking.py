@@ -7,7 +7,7 @@ from typing import Any
 from helmeff_ray import units
 from helmeff_ray.reporting.stages import slo_text
 from helmeff_ray.reporting.targets import Row
-from helmeff_ray.serving.capacity import PercentileSLO
+from helmeff_ray.simulator.capacity import PercentileSLO
 
 # A row of `capacity`, with its ShownTarget as `shown`.
 Capacity = dict[str, Any]

@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from helmeff_ray import units
 from helmeff_ray.reporting.targets import ShownTarget
-from helmeff_ray.serving.capacity import PercentileSLO
-from helmeff_ray.serving.stage_checks import Spoilt, is_buffered, judge
-from helmeff_ray.serving.stage_summary import Requests
+from helmeff_ray.simulator.capacity import PercentileSLO
+from helmeff_ray.simulator.stage_checks import Spoilt, is_buffered, judge
+from helmeff_ray.simulator.stage_summary import Requests
 from helmeff_ray.store.manifest import StageRecord
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.workload.workload import Workload
 
 # Two draws of a few dozen requests from one trace differ in their mean lengths by up to about this ratio.
 _SAME_LENGTHS_RATIO = 1.3

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from helmeff_ray import units
-from helmeff_ray.analysis.columns import split_by
-from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.models.model_file import model_of
 from helmeff_ray.config.prices import Price, Tier
-from helmeff_ray.registry import is_replay
+from helmeff_ray.models.cost.cost_model import CostModel
+from helmeff_ray.models.cost.model_file import model_of
+from helmeff_ray.models.fits.columns import split_by
 from helmeff_ray.store.manifest import TargetRecord
 from helmeff_ray.store.run import Run, RunTarget
+from helmeff_ray.targets.registry import is_replay
 
 _TRIAL_COLUMNS = [
     "target", "status", "error", "warmup", "prompt_tokens", "output_tokens", "batch_size", "completions", "concurrency",

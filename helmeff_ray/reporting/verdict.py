@@ -4,7 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 from helmeff_ray import units
-from helmeff_ray.analysis.models.cost_model import NoAnswer
+from helmeff_ray.models.cost.cost_model import NoAnswer
 from helmeff_ray.reporting.answers import Answer, Request, answer_of
 
 # Two targets are level only if their intervals rule out a ratio above this. A judgement.

@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from helmeff_ray.config.prices import Price, PriceByToken, Training
 from helmeff_ray.store.files import write_atomically
 from helmeff_ray.store.schema import scale_caveat
-from helmeff_ray.sweep.anatomy import Anatomy
-from helmeff_ray.sweep.target import Target
-from helmeff_ray.sweep.traffic import Arrivals, Purpose
+from helmeff_ray.targets.anatomy import Anatomy
+from helmeff_ray.targets.target import Target
+from helmeff_ray.workload.workload import Arrivals, Purpose
 
 FORMAT_VERSION = 1
 

@@ -17,16 +17,16 @@ from helmeff_ray.config.load_test import LoadTest
 from helmeff_ray.config.prices import Price, PriceByToken
 from helmeff_ray.config.schema import Grid
 from helmeff_ray.config.secrets import concealed
-from helmeff_ray.registry import engines, stored_spec
 from helmeff_ray.resources import shipped
-from helmeff_ray.specs import EngineSpec
 from helmeff_ray.store.manifest import Manifest, TargetRecord
 from helmeff_ray.store.schema import scale_caveat, scaled
-from helmeff_ray.sweep.architecture import Architecture
-from helmeff_ray.sweep.cells import grid_cells
-from helmeff_ray.sweep.cut_down import paper_model
-from helmeff_ray.sweep.stages import identity_of, stages_of, traffic_of_grid
+from helmeff_ray.targets.architecture import Architecture
+from helmeff_ray.targets.cells import grid_cells
+from helmeff_ray.targets.cut_down import paper_model
+from helmeff_ray.targets.registry import engines, stored_spec
+from helmeff_ray.targets.specs import EngineSpec
 from helmeff_ray.textfile import read_text
+from helmeff_ray.workload.stages import identity_of, stages_of, traffic_of_grid
 
 # In a target's record: the factor for those of its stored rows whose caveat does not say that they were scaled.
 _SCALE_ON_READING = "scale_on_reading"

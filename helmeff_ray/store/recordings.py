@@ -8,8 +8,8 @@ from helmeff_ray.config.schema import Model
 from helmeff_ray.errors import InputError, suggest
 from helmeff_ray.store.run import Run
 from helmeff_ray.store.schema import TIMED_ALONE
-from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.recording import Recorded, Recording
+from helmeff_ray.targets.cells import Cell
+from helmeff_ray.targets.recording import Recorded, Recording
 
 
 def read_recording(name: str, model: Model) -> Recording:

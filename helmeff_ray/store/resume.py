@@ -7,8 +7,8 @@ from helmeff_ray.errors import InputError
 from helmeff_ray.store.manifest import Manifest, TargetRecord
 from helmeff_ray.store.migration import settings_of_new_targets
 from helmeff_ray.store.set_up import SetUp
-from helmeff_ray.sweep.expand import with_least_output
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.expand import with_least_output
+from helmeff_ray.targets.target import Target
 
 _MOST_DIFFERENCES = 4
 

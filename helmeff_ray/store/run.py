@@ -24,8 +24,8 @@ from helmeff_ray.store.set_up import SetUp
 from helmeff_ray.store.stages import read_stage
 from helmeff_ray.store.transaction import recover
 from helmeff_ray.store.trials import read_histories, stored_trials
-from helmeff_ray.sweep.architecture import Architecture, context_limit
-from helmeff_ray.sweep.history import History
+from helmeff_ray.targets.architecture import Architecture, context_limit
+from helmeff_ray.targets.history import History
 
 _ARCHITECTURE = TypeAdapter(Architecture)
 COUNTED_COLUMNS = ["target", "status", "warmup"]

@@ -3,8 +3,8 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from helmeff_ray.sweep.cells import SERVED_ALONE
-from helmeff_ray.sweep.measurement import Status
+from helmeff_ray.targets.cells import SERVED_ALONE
+from helmeff_ray.targets.measurement import Status
 
 TRIALS = pa.schema(
     [

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from helmeff_ray.registry import stored_spec
-from helmeff_ray.specs import EngineSpec
 from helmeff_ray.store.manifest import TargetRecord
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.registry import stored_spec
+from helmeff_ray.targets.specs import EngineSpec
+from helmeff_ray.targets.target import Target
 
 # What decides how long a model takes on a given stack. Its name, its weights' values and its prompts do not.
 _DECIDE_TIME = ("architecture", "backend", "tp", "pp", "dtype", "engine", "settings")

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.store.parts import Listing, Part, crc32_of, list_parts, trials_folder
 from helmeff_ray.store.schema import TRIALS
-from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.history import REPLY_COLUMNS, History
-from helmeff_ray.sweep.measurement import Measurement, Status
+from helmeff_ray.targets.cells import Cell
+from helmeff_ray.targets.history import REPLY_COLUMNS, History
+from helmeff_ray.targets.measurement import Measurement, Status
 
 log = logging.getLogger(__name__)
 

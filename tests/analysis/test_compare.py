@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from helmeff_ray.analysis.comparisons.comparison import changes
-from helmeff_ray.analysis.fits.idealized import fit_idealized
-from helmeff_ray.analysis.models.cost_model import CostModel
+from helmeff_ray.comparisons.comparison import changes
+from helmeff_ray.models.cost.cost_model import CostModel
+from helmeff_ray.models.fits.idealized import fit_idealized
 from tests.support.commands import manifest
 from tests.support.known import grid_samples, run_of, table_of, truth
 

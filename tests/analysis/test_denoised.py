@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from helmeff_ray.analysis.fits.denoised import fit_denoised
-from helmeff_ray.analysis.fits.samples import Samples, TooLittleData
+from helmeff_ray.models.fits.denoised import fit_denoised
+from helmeff_ray.models.fits.samples import Samples, TooLittleData
 
 PROMPT, OUTPUT = np.array([(prompt, output) for prompt in (1, 512, 1536) for output in (1, 16, 64)], float).T
 

@@ -6,13 +6,13 @@ import pytest
 
 import helmeff_ray
 from benchmarks.estimates import h200_runs, left_out_intervals
-from helmeff_ray.analysis.estimates.calibration import Calibration, Cells, TimedModel
-from helmeff_ray.analysis.estimates.physical import Deployment, runtime_s, typical_stack, unaligned_flops
-from helmeff_ray.analysis.estimates.stacks import calibrate, fitted_targets
+from helmeff_ray.api.architectures import described
+from helmeff_ray.models.cost.physical import Deployment, runtime_s, typical_stack, unaligned_flops
+from helmeff_ray.models.estimates.calibration import Calibration, Cells, TimedModel
+from helmeff_ray.models.estimates.stacks import calibrate, fitted_targets
 from helmeff_ray.store.run import Run
-from helmeff_ray.sweep.architecture import read_architecture
-from helmeff_ray.sweep.gpus import datasheet
-from helmeff_ray.verbs.architectures import described
+from helmeff_ray.targets.architecture import read_architecture
+from helmeff_ray.targets.gpus import datasheet
 from tests.support import reference as public
 from tests.support.engines import LLAMA, T5
 from tests.support.known import grid_samples, run_of, table_of

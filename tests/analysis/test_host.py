@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 
 import helmeff_ray
-from helmeff_ray.analysis.models.host import device_share, host_warning, throttling_warning
-from helmeff_ray.analysis.models.model_file import load_models
+from helmeff_ray.models.cost.host import device_share, host_warning, throttling_warning
+from helmeff_ray.models.cost.model_file import load_models
 from helmeff_ray.store.manifest import Load, TargetRecord
 from helmeff_ray.store.run import Run
 from tests.release.folders import edited_manifest

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helmeff_ray.analysis.fits.idealized import fit_idealized
-from helmeff_ray.analysis.fits.samples import Samples, TooLittleData
+from helmeff_ray.models.fits.idealized import fit_idealized
+from helmeff_ray.models.fits.samples import Samples, TooLittleData
 from tests.support.known import grid_samples, truth
 
 PROMPT, OUTPUT = np.array([(16, 1), (100, 20), (256, 64), (700, 5), (1024, 50)], float).T

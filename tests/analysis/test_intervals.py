@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from helmeff_ray.analysis.fits.helm_method import HelmModel
-from helmeff_ray.analysis.fits.idealized import fit_idealized
-from helmeff_ray.analysis.fits.surface import Surface, context_term
-from helmeff_ray.analysis.models.stability import instability_warnings
+from helmeff_ray.models.cost.stability import instability_warnings
+from helmeff_ray.models.fits.helm_method import HelmModel
+from helmeff_ray.models.fits.idealized import fit_idealized
+from helmeff_ray.models.fits.surface import Surface, context_term
 from tests.support import devices
 from tests.support.known import grid_samples, truth
 

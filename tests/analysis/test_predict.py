@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import helmeff_ray
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.workload.workload import Workload
 from tests.support.commands import manifest
 from tests.support.known import grid_samples, run_of, table_of, truth
 

@@ -5,12 +5,12 @@ import shutil
 import pytest
 
 import helmeff_ray
-from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.prices.price_list import PriceList
-from helmeff_ray.analysis.prices.sources import shipped_prices
-from helmeff_ray.config.load import load_config
 from helmeff_ray.config.prices import Price
+from helmeff_ray.models.cost.cost_model import CostModel
+from helmeff_ray.models.prices.price_list import PriceList
+from helmeff_ray.models.prices.sources import shipped_prices
 from helmeff_ray.store.migration import EARLIER_PRICE_LISTS
+from helmeff_ray.targets.load_config import load_config
 from tests.release.folders import copy_of, edited_manifest
 from tests.support.known import grid_samples, run_of, table_of
 

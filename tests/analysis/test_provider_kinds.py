@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from helmeff_ray.analysis.columns import lists_at
-from helmeff_ray.analysis.fits.answerers import same_model
-from helmeff_ray.analysis.models.fit import columns_to_fit
+from helmeff_ray.models.cost.fit import columns_to_fit
+from helmeff_ray.models.fits.answerers import same_model
+from helmeff_ray.models.fits.columns import lists_at
 from helmeff_ray.store.manifest import Manifest, TargetRecord
 from helmeff_ray.store.run import Run
 from tests.support.virtual_provider import VirtualProvider, as_imported, busy, curved, fitted, on_grid, sampled, score
@@ -169,7 +169,7 @@ def test_a_release_of_a_model_is_that_model(asked, answered_by, same):
 
 
 def test_a_large_run_is_thinned_and_keeps_its_chunk_times(monkeypatch):
-    monkeypatch.setattr("helmeff_ray.analysis.fits.denoised._MOST_REQUESTS", 50)
+    monkeypatch.setattr("helmeff_ray.models.fits.denoised._MOST_REQUESTS", 50)
     trials = long_replies(VirtualProvider(silent_tokens=1))
     (surface,) = fitted(pa.concat_tables([trials] * 5)).surfaces
     assert surface.trials == 200 and surface.first_token_s[0] == pytest.approx(0.2, rel=0.005)

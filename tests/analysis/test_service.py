@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from helmeff_ray.analysis.fits.denoised import fit_denoised
-from helmeff_ray.analysis.fits.samples import Samples
-from helmeff_ray.analysis.fits.service import variance_of
+from helmeff_ray.models.fits.denoised import fit_denoised
+from helmeff_ray.models.fits.samples import Samples
+from helmeff_ray.models.fits.service import variance_of
 
 
 def one_token_replies(runtime_s):

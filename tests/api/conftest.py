@@ -3,11 +3,11 @@ import os
 
 import pytest
 
-from helmeff_ray.assets.texts import load_text
-from helmeff_ray.backends.api.worker import ApiWorker
-from helmeff_ray.config.load import load_config
-from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.api.prepare import targets_of
+from helmeff_ray.client.worker import ApiWorker
+from helmeff_ray.targets.assets.texts import load_text
+from helmeff_ray.targets.cells import Cell
+from helmeff_ray.targets.load_config import load_config
 from tests.support.provider import Provider
 
 

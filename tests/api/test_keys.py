@@ -5,13 +5,13 @@ import socket
 
 import pytest
 
-from helmeff_ray.backends.api.keys import read_key
-from helmeff_ray.config.load import load_config
+from helmeff_ray.api.prepare import targets_of
+from helmeff_ray.client.keys import read_key
 from helmeff_ray.config.secrets import refuse_secrets
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.masking import LogMask, masked
 from helmeff_ray.network import no_proxy_variables, proxy_for
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.targets.load_config import load_config
 from tests.api.conftest import measure
 from tests.support.provider import Provider
 

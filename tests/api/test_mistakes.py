@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helmeff_ray.assets.tokenizers import load_tokenizer
-from helmeff_ray.backends.api.client import Exchange
-from helmeff_ray.backends.api.dialect import Request
-from helmeff_ray.backends.api.openai import Chat
-from helmeff_ray.backends.api.reading import read_exchange
-from helmeff_ray.backends.api.sse import parse_events
-from helmeff_ray.registry import dialects
+from helmeff_ray.client.client import Exchange
+from helmeff_ray.client.openai import Chat
+from helmeff_ray.client.reading import read_exchange
+from helmeff_ray.client.sse import parse_events
+from helmeff_ray.targets.assets.tokenizers import load_tokenizer
+from helmeff_ray.targets.dialect import Request
+from helmeff_ray.targets.registry import dialects
 from tests.api.conftest import measure
 from tests.support.replies import Said, reply
 
@@ -44,7 +44,7 @@ def test_a_one_token_prompt_is_not_emptied_by_special_tokens(provider):
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_without_a_tokenizer_the_servers_count_steers_the_length(provider, name, monkeypatch):
     # T5 splits some of the words, so its count of a prompt varies by about 2 tokens with the words drawn.
-    monkeypatch.setattr("helmeff_ray.backends.api.prompts.random", SimpleNamespace(Random=lambda: random.Random(0)))
+    monkeypatch.setattr("helmeff_ray.client.prompts.random", SimpleNamespace(Random=lambda: random.Random(0)))
     provider.count = counter(name)
     rows = measure(provider.words(), (1, 1), (1000, 1), (500, 1))
     assert rows[-1].prompt_tokens == pytest.approx(500, abs=5)

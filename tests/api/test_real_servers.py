@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from helmeff_ray.assets import hub
 from helmeff_ray.cluster.privacy import LOOPBACK_ONLY
+from helmeff_ray.targets.assets import hub
 from tests.support.commands import http_status, rows, timed, wait_for
 from tests.support.engines import vllm_cpu_environment
 

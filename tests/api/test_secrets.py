@@ -2,7 +2,7 @@
 
 import pytest
 
-from helmeff_ray.config.load import load_config
+from helmeff_ray.targets.load_config import load_config
 from tests.release.folders import edited_manifest
 from tests.support import stand_in
 from tests.support.commands import rows

@@ -4,7 +4,7 @@ import asyncio
 
 from aiohttp import web
 
-from helmeff_ray.backends.api.client import Client
+from helmeff_ray.client.client import Client
 
 TIMEOUT_S = 0.4
 

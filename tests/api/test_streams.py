@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from helmeff_ray.backends.api.client import Chunk, Exchange
-from helmeff_ray.backends.api.complaints import http_complaint
-from helmeff_ray.backends.api.dialect import Request
-from helmeff_ray.backends.api.reading import read_exchange
-from helmeff_ray.registry import dialects
+from helmeff_ray.client.client import Chunk, Exchange
+from helmeff_ray.client.complaints import http_complaint
+from helmeff_ray.client.reading import read_exchange
+from helmeff_ray.targets.dialect import Request
+from helmeff_ray.targets.registry import dialects
 from tests.api.conftest import measure
 
 WORD, BLANK, GREETING = {"content": " word"}, {"content": ""}, {"role": "assistant", "content": ""}

@@ -99,7 +99,7 @@ def test_cells_are_adapted_or_skipped_and_requests_are_paced_and_spread(cli, pro
 
 
 def test_a_server_that_is_down_is_given_up(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("helmeff_ray.runner.session._LONGEST_BACK_OFF_S", 0.01)
+    monkeypatch.setattr("helmeff_ray.measure.session._LONGEST_BACK_OFF_S", 0.01)
     with Provider() as provider:
         provider.always = lambda body: {"status": 503, "message": "Down for repairs"}
         result = cli(*provider.words(f"run_dir={tmp_path}"))

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.prices.price_list import PriceList
-from helmeff_ray.config.load import load_config
 from helmeff_ray.config.prices import Price
-from helmeff_ray.serving.costs import CostColumns
+from helmeff_ray.models.cost.cost_model import CostModel
+from helmeff_ray.models.prices.price_list import PriceList
+from helmeff_ray.simulator.costs import CostColumns
 from helmeff_ray.store.migration import complete_fit
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.targets.load_config import load_config
+from helmeff_ray.workload.workload import Workload
 from tests.support.commands import rows
 
 HAIKU = "claude_haiku_5_5"

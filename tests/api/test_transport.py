@@ -5,7 +5,7 @@ import sys
 import pytest
 import trustme
 
-from helmeff_ray.backends.api.keys import without_secrets
+from helmeff_ray.client.keys import without_secrets
 from tests.api.conftest import measure
 from tests.support.provider import Provider
 

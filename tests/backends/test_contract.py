@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from helmeff_ray.backends.worker import Worker
-from helmeff_ray.sweep.cells import Cell, Trial
+from helmeff_ray.targets.cells import Cell, Trial
 from tests.support.engines import GPT, LLAMA, T5, Ranks, make_target
 
 MODELS = {

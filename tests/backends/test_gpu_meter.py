@@ -7,7 +7,7 @@ import torch
 from helmeff_ray.backends.gpu_meter import GpuMeter
 from helmeff_ray.backends.torch_loop import TokenClock
 from helmeff_ray.backends.worker import Worker
-from helmeff_ray.sweep.cells import Cell, Trial
+from helmeff_ray.targets.cells import Cell, Trial
 from tests.support.engines import GPT, LLAMA, Ranks, make_target
 
 LONG = LLAMA | {"num_hidden_layers": 24, "max_position_embeddings": 4096}

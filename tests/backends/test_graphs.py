@@ -11,15 +11,15 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from helmeff_ray.assets.texts import load_text
 from helmeff_ray.backends.graphs import cache, device
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.transformers.backend import TransformersBackend
 from helmeff_ray.backends.transformers.recordable import unpadded_mask
 from helmeff_ray.backends.worker import Worker
 from helmeff_ray.config.schema import Prompts
-from helmeff_ray.sweep.catalog import catalog
-from helmeff_ray.sweep.cells import Cell, Trial
+from helmeff_ray.targets.assets.texts import load_text
+from helmeff_ray.targets.catalog import catalog
+from helmeff_ray.targets.cells import Cell, Trial
 from tests.support import graphs
 from tests.support.engines import GPT, LLAMA, T5, Ranks, make_target
 

@@ -8,16 +8,16 @@ import sys
 
 import pytest
 
-from helmeff_ray.registry import shipped_specs, stored_spec
 from helmeff_ray.store.manifest import Manifest, TargetRecord
 from helmeff_ray.store.migration import migrated
+from helmeff_ray.targets.registry import shipped_specs, stored_spec
 from tests.support.commands import ROOT, helmeff, timed
 from tests.support.engines import LLAMA, make_target
 from tests.support.provider import Provider
 
 ENGINE = """
 from helmeff_ray.backends.protocol import Engine, Generation
-from helmeff_ray.specs import EngineSpec
+from helmeff_ray.targets.specs import EngineSpec
 
 
 class Abacus:
@@ -38,8 +38,8 @@ def too_long(target, cell):
 SPEC = EngineSpec("abacus", f"{__name__}.Abacus", cell_problem=too_long)
 """
 DIALECT = """
-from helmeff_ray.backends.api.openai import Chat
-from helmeff_ray.specs import DialectSpec
+from helmeff_ray.client.openai import Chat
+from helmeff_ray.targets.specs import DialectSpec
 
 
 class Parley(Chat):
@@ -85,7 +85,7 @@ def test_no_module_compares_a_backends_name():
 
 
 def test_the_specs_import_no_engine_and_no_client():
-    script = "import sys; from helmeff_ray.registry import shipped_specs; shipped_specs(); print(*sys.modules)"
+    script = "import sys; from helmeff_ray.targets.registry import shipped_specs; shipped_specs(); print(*sys.modules)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=os.environ, check=True)
     assert not set(result.stdout.split()) & {"torch", "vllm", "megatron", "transformers", "aiohttp", "numpy"}
 

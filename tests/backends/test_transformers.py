@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from helmeff_ray.assets.tokenizers import load_tokenizer
 from helmeff_ray.backends.model_files import checked_config
 from helmeff_ray.errors import InputError
+from helmeff_ray.targets.assets.tokenizers import load_tokenizer
 from tests.support.engines import GPT, LLAMA, T5, Ranks, make_target
 
 PRETRAINED = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"]

@@ -10,7 +10,7 @@ from helmeff_ray.backends.vllm.kv_cache import Group, KvCache
 from helmeff_ray.backends.vllm.options import engine_options
 from helmeff_ray.backends.worker import Worker
 from helmeff_ray.store.set_up import SetUp
-from helmeff_ray.sweep.cells import Cell, Trial
+from helmeff_ray.targets.cells import Cell, Trial
 from tests.support.engines import LLAMA, Ranks, make_target
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from helmeff_ray.config.load import load_config
-from helmeff_ray.sweep.layout import choose_layout
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.api.prepare import targets_of
+from helmeff_ray.targets.layout import choose_layout
+from helmeff_ray.targets.load_config import load_config
 from tests.backends.pretended_gpu import A100, H200, resolved
 from tests.support.engines import LLAMA, make_target
 

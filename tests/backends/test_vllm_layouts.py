@@ -8,8 +8,8 @@ from unittest.mock import MagicMock
 import pytest
 
 from helmeff_ray.backends.protocol import Seat
-from helmeff_ray.sweep.memory import footprint
-from helmeff_ray.sweep.support import layout_problem
+from helmeff_ray.targets.memory import footprint
+from helmeff_ray.targets.support import layout_problem
 from tests.backends import pretended_gpu
 from tests.support.layouts import AWQ, DENSE, EXPERTS, FP8_BLOCKS, INT4, compressed, on_vllm
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helmeff_ray.cluster.allocation import assign, shape_on
-from helmeff_ray.sweep.gpus import datasheet, is_of_type
+from helmeff_ray.targets.gpus import datasheet, is_of_type
 
 NODES = {"a": 8, "b": 8, "c": 8}
 

@@ -2,13 +2,13 @@ import asyncio
 
 import pytest
 
-from helmeff_ray.config.load import load_config
-from helmeff_ray.runner.budget import Allowance
-from helmeff_ray.runner.service_job import Access
-from helmeff_ray.runner.session import Session
-from helmeff_ray.scoring.relay import Relay
+from helmeff_ray.api.prepare import targets_of
+from helmeff_ray.helm.scoring.relay import Relay
+from helmeff_ray.measure.budget import Allowance
+from helmeff_ray.measure.service_job import Access
+from helmeff_ray.measure.session import Session
 from helmeff_ray.store.ledger import Ledger
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.targets.load_config import load_config
 from tests.helm.exam import KEY, Examinee, write_mmlu
 
 

@@ -3,7 +3,7 @@
 import json
 from statistics import fmean
 
-from helmeff_ray.interop.helm.own_suite import NOTES_FILE, helm_model_of, suite_folder
+from helmeff_ray.helm.own_suite import NOTES_FILE, helm_model_of, suite_folder
 from helmeff_ray.store.manifest import Manifest, TargetRecord
 from helmeff_ray.store.run import Run
 

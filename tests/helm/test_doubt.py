@@ -8,10 +8,10 @@ import pytest
 from scipy import stats
 
 import helmeff_ray
-from helmeff_ray.analysis.comparisons.frontier import Point, Standing, standings
-from helmeff_ray.analysis.comparisons.score_intervals import Interval, Sample, Stratum, difference, interval_of
-from helmeff_ray.interop.helm.runs import LEFT_OUT_FILE
-from helmeff_ray.verbs.tradeoff import own_scores
+from helmeff_ray.api.tradeoff import own_scores
+from helmeff_ray.comparisons.frontier import Point, Standing, standings
+from helmeff_ray.comparisons.score_intervals import Interval, Sample, Stratum, difference, interval_of
+from helmeff_ray.helm.runs import LEFT_OUT_FILE
 from tests.helm.suites import answers, instance, scored_run, stat, write_run
 from tests.support.known import grid_samples, run_of, table_of, truth
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import helmeff_ray
-from helmeff_ray.analysis.models.model_file import load_models
+from helmeff_ray.models.cost.model_file import load_models
 from helmeff_ray.store.run import Run
 from tests.helm.suites import instance, stat, write_run
 from tests.support.commands import rows

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import pytest
 from aiohttp import web
 
-from helmeff_ray.backends.api.dialect import Question
-from helmeff_ray.config.load import load_config
-from helmeff_ray.scoring import chat_template
-from helmeff_ray.scoring.relay import Rejected
-from helmeff_ray.scoring.stored import identity_of, outdated_runs
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.api.prepare import targets_of
+from helmeff_ray.helm.scoring import chat_template
+from helmeff_ray.helm.scoring.relay import Rejected
+from helmeff_ray.helm.scoring.stored import identity_of, outdated_runs
+from helmeff_ray.targets.dialect import Question
+from helmeff_ray.targets.load_config import load_config
 from tests.helm.exam import Reasoner, cap_of
 from tests.helm.suites import answers, scored_run
 from tests.helm.test_relay import DIALECTS, PROMPT

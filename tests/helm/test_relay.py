@@ -2,11 +2,11 @@
 
 import pytest
 
-from helmeff_ray.backends.api.dialect import Question
-from helmeff_ray.runner.session import GiveUp, OutOfBudget
-from helmeff_ray.scoring.relay import Rejected
-from helmeff_ray.scoring.replies import Replies
+from helmeff_ray.helm.scoring.relay import Rejected
+from helmeff_ray.helm.scoring.replies import Replies
+from helmeff_ray.measure.session import GiveUp, OutOfBudget
 from helmeff_ray.store.ledger import Ledger
+from helmeff_ray.targets.dialect import Question
 from tests.helm.exam import KEY, Examinee
 
 PROMPT = "Question: What is the Sun?\nAnswer:"

@@ -8,10 +8,10 @@ import sys
 import psutil
 import pytest
 
-from helmeff_ray.config.load import load_config
-from helmeff_ray.scoring.stored import identity_of, scored_entries
+from helmeff_ray.api.prepare import targets_of
+from helmeff_ray.helm.scoring.stored import identity_of, scored_entries
 from helmeff_ray.store.ledger import Ledger
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.targets.load_config import load_config
 from tests.helm.exam import KEY, Examinee, Reasoner
 from tests.helm.suites import answers, scored_run
 from tests.helm.test_real_helm import helm

@@ -11,7 +11,7 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.merging import Merge
+from helmeff_ray.importers.merging import Merge
 from helmeff_ray.store.run import Run
 from helmeff_ray.store.writer import RunWriter
 from tests.interop.test_merging import loaded

@@ -11,12 +11,12 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.helm.own_suite import read_notes, suite_folder
-from helmeff_ray.interop.tabular.in_memory import InMemory
-from helmeff_ray.interop.traffic import read_workload
+from helmeff_ray.helm.own_suite import read_notes, suite_folder
 from helmeff_ray.store.ledger import Ledger
 from helmeff_ray.store.run import Run
 from helmeff_ray.store.writer import RunWriter
+from helmeff_ray.workload.reader import read_workload
+from helmeff_ray.workload.tables.in_memory import InMemory
 from tests.interop.stored import load_rows, requests, stages, write_rows
 from tests.support.commands import ROOT, manifest, rows
 from tests.support.known import grid_samples, run_of, table_of, truth

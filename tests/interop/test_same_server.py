@@ -7,7 +7,7 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray.store.manifest import StageRecord, TargetRecord
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.workload.workload import Workload
 from tests.interop.test_merging import edit_manifest
 from tests.serving.truth import SMALL, stored
 from tests.support.known import grid_samples, run_of, table_of, truth

@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.tabular import json_records
-from helmeff_ray.interop.traffic import read_workload
 from helmeff_ray.textfile import decode
+from helmeff_ray.workload.reader import read_workload
+from helmeff_ray.workload.tables import json_records
 
 EXPECTED = [(1200, 30), (7, 0)]
 

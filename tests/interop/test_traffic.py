@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.tabular.in_memory import InMemory
-from helmeff_ray.interop.traffic import read_workload
+from helmeff_ray.workload.reader import read_workload
+from helmeff_ray.workload.tables.in_memory import InMemory
 
 
 @pytest.fixture

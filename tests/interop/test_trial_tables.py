@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import helmeff_ray
-from helmeff_ray.interop import registry
-from helmeff_ray.interop.imported import Imported, Importer
+from helmeff_ray.importers import registry
+from helmeff_ray.importers.imported import Imported, Importer
 from tests.support.commands import rows
 from tests.support.known import grid_samples, table_of, truth
 

@@ -10,7 +10,7 @@ from google.genai.types import GenerateContentResponseUsageMetadata
 from openai.types.responses import ResponseUsage
 
 from helmeff_ray.errors import InputError
-from helmeff_ray.interop.traffic import read_workload
+from helmeff_ray.workload.reader import read_workload
 
 
 def dumped(model, **fields):

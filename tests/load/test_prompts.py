@@ -2,9 +2,9 @@
 
 import pytest
 
-from helmeff_ray.assets.tokenizers import load_tokenizer
-from helmeff_ray.backends.api.prompts import TextPrompts
-from helmeff_ray.backends.load.prompts import WordPool
+from helmeff_ray.client.load.prompts import WordPool
+from helmeff_ray.client.prompts import TextPrompts
+from helmeff_ray.targets.assets.tokenizers import load_tokenizer
 
 COUNTERS = {"words": lambda text: len(text.split()), "characters": lambda text: round(len(text) / 4)}
 

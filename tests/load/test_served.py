@@ -10,7 +10,7 @@ import pytest
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.servers.launch import Site, launch_at
 from helmeff_ray.errors import InputError
-from helmeff_ray.runner import service_job
+from helmeff_ray.measure import service_job
 from helmeff_ray.store.outputs import log_path
 from tests.load.environments import environment_with, environment_with_sglang
 from tests.load.tiny_gguf import write_gguf

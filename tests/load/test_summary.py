@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import helmeff_ray
-from helmeff_ray.backends.api.client import Chunk, Exchange
-from helmeff_ray.backends.api.dialect import Request
-from helmeff_ray.backends.api.prompts import Size
-from helmeff_ray.backends.api.reading import read_ends, read_exchange
-from helmeff_ray.backends.load.prompts import WordPool
-from helmeff_ray.backends.load.rows import Figures, PackedRows
-from helmeff_ray.registry import dialects
-from helmeff_ray.serving.stage_summary import SLO, Requests, summarize
+from helmeff_ray.client.client import Chunk, Exchange
+from helmeff_ray.client.load.prompts import WordPool
+from helmeff_ray.client.load.rows import Figures, PackedRows
+from helmeff_ray.client.prompts import Size
+from helmeff_ray.client.reading import read_ends, read_exchange
+from helmeff_ray.simulator.stage_summary import SLO, Requests, summarize
 from helmeff_ray.store.stages import as_load_rows
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.targets.dialect import Request
+from helmeff_ray.targets.registry import dialects
+from helmeff_ray.workload.workload import Workload
 from tests.support.commands import ROOT
 from tests.support.replies import Said, reply
 
@@ -97,7 +97,7 @@ def test_a_real_gpus_batch_that_keeps_growing_is_overload_and_a_late_burst_is_no
 
 def test_the_table_of_descriptors_has_grown_before_a_stage():
     program = (
-        "from helmeff_ray.backends.load.connections import make_room_for_connections as room; "
+        "from helmeff_ray.client.load.connections import make_room_for_connections as room; "
         "print(room(), open('/proc/self/status').read().split('FDSize:')[1].split()[0])"
     )
     connections, table = map(int, subprocess.check_output([sys.executable, "-c", program]).split())

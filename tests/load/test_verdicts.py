@@ -8,17 +8,17 @@ import pyarrow as pa
 import pytest
 
 import helmeff_ray
-from helmeff_ray.backends.api.client import Chunk, Exchange
-from helmeff_ray.backends.api.dialect import Request
-from helmeff_ray.backends.api.openai import Completions
-from helmeff_ray.backends.api.reading import read_exchange
-from helmeff_ray.serving.calibration.calibrate import calibrate
-from helmeff_ray.serving.stage_checks import judge
-from helmeff_ray.serving.stage_summary import SLO
+from helmeff_ray.client.client import Chunk, Exchange
+from helmeff_ray.client.openai import Completions
+from helmeff_ray.client.reading import read_exchange
+from helmeff_ray.simulator.calibration.calibrate import calibrate
+from helmeff_ray.simulator.stage_checks import judge
+from helmeff_ray.simulator.stage_summary import SLO
 from helmeff_ray.store.manifest import StageRecord, TargetRecord
 from helmeff_ray.store.run import Run
 from helmeff_ray.store.stages import as_load_rows
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.targets.dialect import Request
+from helmeff_ray.workload.workload import Workload
 from tests.load.test_stages import SMALL, at, load_rows
 from tests.serving.truth import Truth, stored
 from tests.support.batching_server import serve_word

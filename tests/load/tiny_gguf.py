@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from helmeff_ray.backends.api.prompts import WORDS
+from helmeff_ray.client.prompts import WORDS
 
 WIDTH, MLP, LAYERS = 64, 128, 2
 

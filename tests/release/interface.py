@@ -18,9 +18,9 @@ from helmeff_ray.cli.parser import _build
 from helmeff_ray.config.schema import Config
 from helmeff_ray.resources import config_groups
 from helmeff_ray.store.schema import TRIALS
-from helmeff_ray.sweep.architecture import Architecture
-from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.architecture import Architecture
+from helmeff_ray.targets.cells import Cell
+from helmeff_ray.targets.target import Target
 from tests.helm.suites import instance, stat, write_run
 from tests.release.folders import REPLAY, copy_of
 

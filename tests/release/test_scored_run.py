@@ -5,10 +5,10 @@ import json
 import pytest
 
 import helmeff_ray
-from helmeff_ray.config.load import load_config
-from helmeff_ray.scoring.stored import scored_entries
+from helmeff_ray.api.prepare import targets_of
+from helmeff_ray.helm.scoring.stored import scored_entries
 from helmeff_ray.store.run import Run
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.targets.load_config import load_config
 from tests.release.folders import STORED, copy_of
 from tests.release.scored_folder import ASTRONOMY, SCORE
 

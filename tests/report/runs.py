@@ -7,7 +7,7 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray.store.manifest import StageRecord, TargetRecord
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.workload.workload import Workload
 from tests.helm.suites import answers, scored_run
 from tests.serving.truth import Truth, stored
 from tests.support.commands import helmeff

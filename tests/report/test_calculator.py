@@ -9,8 +9,8 @@ import pytest
 
 import helmeff_ray
 from helmeff_ray import units
-from helmeff_ray.analysis.fits.idealized import fit_idealized
 from helmeff_ray.errors import InputError
+from helmeff_ray.models.fits.idealized import fit_idealized
 from helmeff_ray.reporting import calculator
 from helmeff_ray.reporting.answers import Request
 from tests.report.runs import page_of, target

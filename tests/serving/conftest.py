@@ -1,7 +1,7 @@
 import pytest
 
 from helmeff_ray.config.prices import Price
-from helmeff_ray.serving.calibration.cache import calibration_of
+from helmeff_ray.simulator.calibration.cache import calibration_of
 from helmeff_ray.store.manifest import TargetRecord
 from helmeff_ray.store.run import Run
 from tests.serving.truth import SMALL, probed, stored

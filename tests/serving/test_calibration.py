@@ -6,16 +6,16 @@ import pyarrow as pa
 import pytest
 
 from benchmarks import capacity as benchmark
-from helmeff_ray.serving import probe
-from helmeff_ray.serving.calibration import cache
-from helmeff_ray.serving.calibration.calibrate import Calibration, calibrate
-from helmeff_ray.serving.calibration.windows import read_windows
-from helmeff_ray.serving.outcome import probe_row
-from helmeff_ray.serving.stage_summary import SLO, Requests, summarize
+from helmeff_ray.simulator import probe
+from helmeff_ray.simulator.calibration import cache
+from helmeff_ray.simulator.calibration.calibrate import Calibration, calibrate
+from helmeff_ray.simulator.calibration.windows import read_windows
+from helmeff_ray.simulator.outcome import probe_row
+from helmeff_ray.simulator.stage_summary import SLO, Requests, summarize
 from helmeff_ray.store.manifest import ServerLimits, StageRecord, TargetRecord
 from helmeff_ray.store.run import Run
 from helmeff_ray.store.stages import as_load_rows
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.workload.workload import Workload
 from tests.serving.truth import SMALL, Truth, probed, seconds_of
 
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helmeff_ray.serving.replay import serve
-from helmeff_ray.serving.server import Bounds, Delay, Server, StepTime
-from helmeff_ray.serving.stage_summary import Requests
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.simulator.replay import serve
+from helmeff_ray.simulator.server import Bounds, Delay, Server, StepTime
+from helmeff_ray.simulator.stage_summary import Requests
+from helmeff_ray.workload.workload import Workload
 from tests.serving.truth import Truth
 
 

@@ -10,15 +10,15 @@ import pyarrow as pa
 import pytest
 
 import helmeff_ray
-from helmeff_ray.config.load import load_config
-from helmeff_ray.serving import peak, simulation
-from helmeff_ray.serving.capacity import Capacity
-from helmeff_ray.serving.stage_summary import SLO
+from helmeff_ray.api.check_command import check_command
+from helmeff_ray.simulator import peak, simulation
+from helmeff_ray.simulator.capacity import Capacity
+from helmeff_ray.simulator.stage_summary import SLO
 from helmeff_ray.store.manifest import Manifest, Start, TargetRecord
 from helmeff_ray.store.run import Run
-from helmeff_ray.sweep.expand import entries_of
-from helmeff_ray.sweep.traffic import Workload
-from helmeff_ray.verbs.check_command import check_command
+from helmeff_ray.targets.expand import entries_of
+from helmeff_ray.targets.load_config import load_config
+from helmeff_ray.workload.workload import Workload
 from tests.serving.truth import SMALL
 from tests.support.commands import ROOT
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import helmeff_ray
-from helmeff_ray.serving import capacity, simulation
-from helmeff_ray.serving.capacity import PercentileSLO, capacity_of, latency_curve
-from helmeff_ray.serving.stage_summary import SLO, Requests, summarize
-from helmeff_ray.sweep.traffic import Workload
+from helmeff_ray.simulator import capacity, simulation
+from helmeff_ray.simulator.capacity import PercentileSLO, capacity_of, latency_curve
+from helmeff_ray.simulator.stage_summary import SLO, Requests, summarize
+from helmeff_ray.workload.workload import Workload
 from tests.serving.truth import SMALL
 from tests.support.batching_server import Behaviour, running
 from tests.support.commands import ROOT

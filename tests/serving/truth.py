@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from helmeff_ray.serving.probe import next_stage
+from helmeff_ray.simulator.probe import next_stage
 from helmeff_ray.store.manifest import Manifest, ServerLimits, StageRecord, Start, TargetRecord
 from helmeff_ray.store.stages import as_load_rows, write_stage
 

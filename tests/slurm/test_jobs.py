@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from helmeff_ray.assets import hub
+from helmeff_ray.targets.assets import hub
 from tests.support import stand_in
 from tests.support.batching_server import serve_word
 from tests.support.commands import ROOT, assert_each_trial_once, manifest, rows, timed, wait_for

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from helmeff_ray.analysis.estimates.durations import Basis
 from helmeff_ray.cluster.slurm import pyxis
 from helmeff_ray.cluster.slurm.cards import possible_cards
 from helmeff_ray.cluster.slurm.request import request_of
 from helmeff_ray.cluster.slurm.time_limit import Work, suggested_words
-from helmeff_ray.config.load import load_config
 from helmeff_ray.config.slurm import Slurm
+from helmeff_ray.models.estimates.durations import Basis
+from helmeff_ray.targets.load_config import load_config
 from tests.support import stand_in
 
 ONE_TASK = "--nodes=1 --ntasks-per-node=1"

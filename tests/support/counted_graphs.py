@@ -7,15 +7,15 @@ from collections import defaultdict
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from helmeff_ray.api.prepare import targets_of
 from helmeff_ray.backends.graphs.cache import ChainCache
 from helmeff_ray.backends.graphs.shapes import shape_of, steps_by_shape
 from helmeff_ray.backends.torch_loop import Step
-from helmeff_ray.config.load import load_config
-from helmeff_ray.sampling.policies import policy_for, recorded_steps
-from helmeff_ray.sweep.cells import Trial
-from helmeff_ray.sweep.history import History
-from helmeff_ray.sweep.measurement import Measurement, Status
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.measure.sampling.policies import policy_for, recorded_steps
+from helmeff_ray.targets.cells import Trial
+from helmeff_ray.targets.history import History
+from helmeff_ray.targets.load_config import load_config
+from helmeff_ray.targets.measurement import Measurement, Status
 
 
 class CountingDevice:

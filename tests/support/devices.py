@@ -6,16 +6,16 @@ from functools import cache
 
 import numpy as np
 
-from helmeff_ray.analysis.fits.idealized import fit_idealized
-from helmeff_ray.analysis.fits.samples import Samples
-from helmeff_ray.analysis.fits.surface import context_term
-from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.config.load import load_config
-from helmeff_ray.sampling.policies import policy_for
-from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.history import History
-from helmeff_ray.sweep.measurement import Measurement, Status
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.measure.sampling.policies import policy_for
+from helmeff_ray.models.cost.cost_model import CostModel
+from helmeff_ray.models.fits.idealized import fit_idealized
+from helmeff_ray.models.fits.samples import Samples
+from helmeff_ray.models.fits.surface import context_term
+from helmeff_ray.targets.cells import Cell
+from helmeff_ray.targets.history import History
+from helmeff_ray.targets.load_config import load_config
+from helmeff_ray.targets.measurement import Measurement, Status
+from helmeff_ray.targets.target import Target
 from tests.support import stand_in
 from tests.support.known import grid_samples, truth
 

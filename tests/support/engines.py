@@ -5,11 +5,11 @@ import os
 import socket
 from concurrent.futures import ProcessPoolExecutor
 
-from helmeff_ray.assets.texts import load_text
+from helmeff_ray.api.prepare import targets_of
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.worker import Worker
 from helmeff_ray.config.schema import Config, Prompts
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.targets.assets.texts import load_text
 
 GPT = {"model_type": "gpt2", "n_layer": 4, "n_embd": 256, "n_head": 4, "vocab_size": 500, "n_positions": 128}
 LLAMA = {

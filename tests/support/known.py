@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import helmeff_ray
-from helmeff_ray.analysis.fits.samples import Samples
+from helmeff_ray.models.fits.samples import Samples
 
 PROMPTS, OUTPUTS = (16, 256, 512, 1024), (1, 8, 32, 64)
 

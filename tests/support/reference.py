@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import helmeff_ray
-from helmeff_ray.analysis.columns import floats
+from helmeff_ray.models.fits.columns import floats
 from helmeff_ray.store.run import Run
 from tests.support.engines import LLAMA
 

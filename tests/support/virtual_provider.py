@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from helmeff_ray.analysis.models.fit import fit_targets
-from helmeff_ray.config.load import load_config
-from helmeff_ray.sampling.policies import policy_for
+from helmeff_ray.api.prepare import targets_of
+from helmeff_ray.measure.sampling.policies import policy_for
+from helmeff_ray.models.cost.fit import fit_targets
 from helmeff_ray.store.manifest import Manifest, TargetRecord
 from helmeff_ray.store.run import Run
 from helmeff_ray.store.schema import TRIALS
-from helmeff_ray.sweep.history import History
-from helmeff_ray.sweep.measurement import Measurement, Status
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.targets.history import History
+from helmeff_ray.targets.load_config import load_config
+from helmeff_ray.targets.measurement import Measurement, Status
 
 PROMPTS, OUTPUTS = (1, 256, 512, 1024, 1536), (1, 2, 4, 8, 16, 32, 64)
 PROMPT, OUTPUT = np.array(list(itertools.product(PROMPTS, OUTPUTS)), float).T

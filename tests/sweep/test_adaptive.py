@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 import helmeff_ray
-from helmeff_ray.analysis.fits.idealized import fit_idealized
-from helmeff_ray.analysis.fits.samples import Samples
-from helmeff_ray.analysis.models.model_file import load_models
-from helmeff_ray.config.load import load_config
-from helmeff_ray.sampling.policies import policy_for
+from helmeff_ray.api.prepare import targets_of
+from helmeff_ray.measure.sampling.policies import policy_for
+from helmeff_ray.models.cost.model_file import load_models
+from helmeff_ray.models.fits.idealized import fit_idealized
+from helmeff_ray.models.fits.samples import Samples
 from helmeff_ray.store.run import Run
-from helmeff_ray.sweep.history import History
-from helmeff_ray.sweep.measurement import Measurement, Status
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.targets.history import History
+from helmeff_ray.targets.load_config import load_config
+from helmeff_ray.targets.measurement import Measurement, Status
 from tests.support import reference as public
 from tests.support import stand_in
 from tests.support.commands import rows, timed

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import helmeff_ray
-from helmeff_ray.config.load import load_config
+from helmeff_ray.targets.load_config import load_config
 from tests.support import stand_in
 from tests.support.commands import ROOT, manifest, timed
 from tests.support.ray_cluster import local_cluster
@@ -43,7 +43,7 @@ def test_a_variants_mistake_is_named_where_it_was_made(cli):
 
 
 def test_speculation_on_random_weights_gets_a_caveat():
-    from helmeff_ray.runner.recorder import caveats_of
+    from helmeff_ray.measure.recorder import caveats_of
     from tests.support.engines import LLAMA, make_target
 
     drafting = make_target(architecture=LLAMA, backend="vllm", engine={"speculative_config": {"method": "ngram"}})

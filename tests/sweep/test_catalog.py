@@ -2,10 +2,10 @@ import pytest
 import torch
 import transformers
 
+from helmeff_ray.api.prepare import targets_of
 from helmeff_ray.backends.model_files import checked_config
-from helmeff_ray.config.load import load_config
-from helmeff_ray.sweep.layout import GIB, choose_layout
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.targets.layout import GIB, choose_layout
+from helmeff_ray.targets.load_config import load_config
 from tests.support.engines import GPT, LLAMA, make_target
 
 # The open models' published counts, which are exact.
@@ -43,7 +43,7 @@ PAPER_PER_RANK = {
 @pytest.fixture(scope="module")
 def catalog():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("helmeff_ray.assets.hub.model_folder", lambda *_: pytest.fail("the catalog needs no download"))
+        patch.setattr("helmeff_ray.targets.assets.hub.model_folder", lambda *_: pytest.fail("it needs no download"))
         return {
             target.name: target for target in targets_of(load_config(["+sweep=full"])) if target.kind == "idealized"
         }

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from helmeff_ray.config.load import load_config
 from helmeff_ray.resources import config_groups
+from helmeff_ray.targets.load_config import load_config
 from tests.support.commands import ROOT
 
 

@@ -8,9 +8,9 @@ import yaml
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.transformers.backend import TransformersBackend
 from helmeff_ray.resources import shipped
-from helmeff_ray.sweep.architecture import read_architecture
-from helmeff_ray.sweep.catalog import catalog
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.architecture import read_architecture
+from helmeff_ray.targets.catalog import catalog
+from helmeff_ray.targets.target import Target
 
 # In billions, to the digits that were published. Of a multimodal model, the text model.
 PUBLISHED = {

@@ -1,6 +1,6 @@
 import pytest
 
-from helmeff_ray.sweep.gpus import GPUS, datasheet, is_of_type
+from helmeff_ray.targets.gpus import GPUS, datasheet, is_of_type
 
 SPELLINGS = {
     "A100 40GB": ["a100_40", "a100-40g", "a100_40gb", "A100 40 GB", "A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB"],

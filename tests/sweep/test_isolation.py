@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from helmeff_ray.assets import hub
+from helmeff_ray.targets.assets import hub
 from tests.conftest import lacks_namespaces
 from tests.support.commands import HELMEFF, assert_each_trial_once, rows
 from tests.support.engines import vllm_cpu_environment

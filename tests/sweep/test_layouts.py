@@ -7,12 +7,12 @@ import pytest
 
 from helmeff_ray.backends.sizing import anatomy_of
 from helmeff_ray.cluster.allocation import nodes_for, shape_of
-from helmeff_ray.sweep.anatomy import Format
-from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.layout import GIB, choose_layout, weights_problem
-from helmeff_ray.sweep.memory import footprint, model_size, sizing_problem
-from helmeff_ray.sweep.quantization import Checkpoint
-from helmeff_ray.sweep.support import layout_problem
+from helmeff_ray.targets.anatomy import Format
+from helmeff_ray.targets.cells import Cell
+from helmeff_ray.targets.layout import GIB, choose_layout, weights_problem
+from helmeff_ray.targets.memory import footprint, model_size, sizing_problem
+from helmeff_ray.targets.quantization import Checkpoint
+from helmeff_ray.targets.support import layout_problem
 from tests.support.engines import LLAMA, make_target
 from tests.support.layouts import AWQ, DENSE, EXPERTS, FP8_BLOCKS, INT4, NVFP4, compressed, on_vllm
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from helmeff_ray.sampling import probes
-from helmeff_ray.sweep.history import History
+from helmeff_ray.measure.sampling import probes
+from helmeff_ray.targets.history import History
 from tests.support import devices
 from tests.support.known import truth
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from helmeff_ray.analysis.models.cost_model import CostModel
-from helmeff_ray.analysis.prices.price_list import PriceList
+from helmeff_ray.models.cost.cost_model import CostModel
+from helmeff_ray.models.prices.price_list import PriceList
 
 JSON = ["--format", "json"]
 ON_40_GB = ["slurm.gpu_type=a100_40gb", "slurm.python=python"]

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helmeff_ray.assets.texts import BOOKS, load_text
-from helmeff_ray.assets.tokenizers import HELM_TOKENIZERS, load_tokenizer, prompt_maker, tokenizer_id
 from helmeff_ray.config.schema import Prompts
 from helmeff_ray.errors import InputError
-from helmeff_ray.sweep.cells import Cell, Trial
-from helmeff_ray.sweep.prompts import PromptMaker
+from helmeff_ray.targets.assets.texts import BOOKS, load_text
+from helmeff_ray.targets.assets.tokenizers import HELM_TOKENIZERS, load_tokenizer, prompt_maker, tokenizer_id
+from helmeff_ray.targets.cells import Cell, Trial
+from helmeff_ray.targets.prompts import PromptMaker
 from tests.support.engines import GPT, make_target
 
 GPT2 = "distilbert/distilgpt2"

@@ -5,12 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from helmeff_ray.analysis.fits.idealized import fit_idealized
-from helmeff_ray.analysis.fits.samples import Samples
-from helmeff_ray.config.load import load_config
-from helmeff_ray.sampling.policies import recorded_steps
-from helmeff_ray.sweep.history import History
-from helmeff_ray.verbs.prepare import targets_of
+from helmeff_ray.api.prepare import targets_of
+from helmeff_ray.measure.sampling.policies import recorded_steps
+from helmeff_ray.models.fits.idealized import fit_idealized
+from helmeff_ray.models.fits.samples import Samples
+from helmeff_ray.targets.history import History
+from helmeff_ray.targets.load_config import load_config
 from tests.support.counted_graphs import drift_reaching_cells, play, runtime_s
 
 FOUR = ["+sweep=helm", "grid.batch_size=[1,2,4,8]"]

@@ -8,10 +8,10 @@ import pytest
 
 from helmeff_ray.backends.reports import Batch
 from helmeff_ray.backends.worker import is_out_of_memory
-from helmeff_ray.runner.group import merge_batches
+from helmeff_ray.measure.group import merge_batches
 from helmeff_ray.store.schema import TRIALS
 from helmeff_ray.store.writer import RunWriter
-from helmeff_ray.sweep.measurement import Measurement, Status
+from helmeff_ray.targets.measurement import Measurement, Status
 
 
 def rank(runtime_s, **more):

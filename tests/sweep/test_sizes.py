@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from helmeff_ray.assets import hub
-from helmeff_ray.assets.cache import fingerprint
 from helmeff_ray.backends.sizing import SHIPPED_SIZES, anatomy_of, dissected
-from helmeff_ray.sweep.anatomy import Unsizable
-from helmeff_ray.sweep.catalog import catalog, open_models
+from helmeff_ray.targets.anatomy import Unsizable
+from helmeff_ray.targets.assets import hub
+from helmeff_ray.targets.assets.cache import fingerprint
+from helmeff_ray.targets.catalog import catalog, open_models
 from tests.support.engines import LLAMA
 
 SHIPPED = json.loads(SHIPPED_SIZES.read_text())
@@ -192,8 +192,8 @@ def test_estimate_takes_several_widths_and_refuses_what_it_has_no_term_for(cli, 
 
 
 def test_the_physical_model_reads_what_a_token_reaches():
-    from helmeff_ray.analysis.estimates.physical import Deployment, missing_term
-    from helmeff_ray.verbs.architectures import described
+    from helmeff_ray.api.architectures import described
+    from helmeff_ray.models.cost.physical import Deployment, missing_term
 
     for name in ("gemma4_26b_a4b", "llama4_maverick", "qwen3_30b_a3b"):
         shape, anatomy = described(name)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from helmeff_ray.sweep.cells import Cell
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.cells import Cell
+from helmeff_ray.targets.target import Target
 
 # Each graph holds its kernels' arguments on the host and on the device. The grid of `+sweep=full` takes 896.
 MOST_STEPS = 2048

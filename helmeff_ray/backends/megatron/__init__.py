@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from helmeff_ray.specs import EngineSpec, graphs_as_wanted
-from helmeff_ray.sweep.deployment import Deployment
-from helmeff_ray.sweep.parallelism import of_megatron
+from helmeff_ray.targets.deployment import Deployment
+from helmeff_ray.targets.parallelism import of_megatron
+from helmeff_ray.targets.specs import EngineSpec, graphs_as_wanted
 
 _FAMILIES = ("gpt2", "llama", "mistral", "qwen2")
 _ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu")

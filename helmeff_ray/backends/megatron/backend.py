@@ -14,7 +14,7 @@ from helmeff_ray.backends.model_files import checked_config
 from helmeff_ray.backends.protocol import Engine, Seat
 from helmeff_ray.backends.torch_backend import TorchBackend
 from helmeff_ray.backends.torch_loop import Step, choose_tokens
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.target import Target
 
 # This is a backstop: the driver's trial timeout normally ends a stuck group first.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)

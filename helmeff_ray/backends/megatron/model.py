@@ -10,7 +10,7 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
 from torch.nn import functional
 
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.target import Target
 
 _TANH_GELU = functools.partial(functional.gelu, approximate="tanh")
 _ACTIVATIONS = {

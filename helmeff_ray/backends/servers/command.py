@@ -5,7 +5,7 @@ import re
 from helmeff_ray.backends.protocol import Engine
 from helmeff_ray.backends.servers.launch import Launch, Site, as_flags
 from helmeff_ray.errors import InputError
-from helmeff_ray.specs import EngineSpec, ServerSpec
+from helmeff_ray.targets.specs import EngineSpec, ServerSpec
 
 
 def launch(site: Site) -> Launch:

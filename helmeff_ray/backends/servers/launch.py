@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from helmeff_ray.backends.protocol import Engine, Seat
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.target import Target
 
 KEY_VARIABLE = "HELMEFF_SERVER_KEY"
 

@@ -7,7 +7,7 @@ import urllib.error
 import urllib.request
 from typing import Any, NamedTuple
 
-from helmeff_ray.backends.api.dialect import dig
+from helmeff_ray.targets.dialect import dig
 
 _TIMEOUT_S = 5
 _MOST_BYTES = 2**24

@@ -9,8 +9,8 @@ from pathlib import Path
 from helmeff_ray.backends.protocol import Engine
 from helmeff_ray.backends.servers.launch import Launch, Site, as_flags
 from helmeff_ray.errors import InputError
-from helmeff_ray.specs import EngineSpec, ServerSpec, refusing
-from helmeff_ray.sweep.deployment import Deployment
+from helmeff_ray.targets.deployment import Deployment
+from helmeff_ray.targets.specs import EngineSpec, ServerSpec, refusing
 
 _PROGRAM = "llama-server"
 _ANSWER_TIMEOUT_S = 60

@@ -13,7 +13,7 @@ from typing import Any
 from helmeff_ray.backends.cuda_build import build_problem
 from helmeff_ray.backends.machine import Machine
 from helmeff_ray.errors import InputError, describe
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.target import Target
 
 _HOOKS = Path(__file__).with_name("hooks")
 _TIMEOUT_S = 300

@@ -9,7 +9,6 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from helmeff_ray.assets.tokenizers import tokenizer_id
 from helmeff_ray.backends.gpu_meter import GpuMeter
 from helmeff_ray.backends.machine import gpu_handles, this_machine
 from helmeff_ray.backends.protocol import Engine, Seat
@@ -22,7 +21,8 @@ from helmeff_ray.backends.servers.python import Python
 from helmeff_ray.backends.worker import OTHER_PROCESS, dtype_on_machine
 from helmeff_ray.errors import InputError
 from helmeff_ray.network import no_proxy_variables
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.assets.tokenizers import tokenizer_id
+from helmeff_ray.targets.target import Target
 
 _LOOPBACK = "127.0.0.1"
 # A log line that matches this becomes the target's caveat.

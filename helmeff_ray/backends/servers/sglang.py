@@ -4,9 +4,9 @@ from typing import Any
 
 from helmeff_ray.backends.protocol import Engine
 from helmeff_ray.backends.servers.launch import Launch, Site, as_flags
-from helmeff_ray.specs import EngineSpec, ServerSpec, refusing
-from helmeff_ray.sweep.deployment import Deployment
-from helmeff_ray.sweep.parallelism import of_sglang
+from helmeff_ray.targets.deployment import Deployment
+from helmeff_ray.targets.parallelism import of_sglang
+from helmeff_ray.targets.specs import EngineSpec, ServerSpec, refusing
 
 _GRAPHS_OFF = {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
 _SET_ELSEWHERE = {

@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
-from helmeff_ray.assets import hub
-from helmeff_ray.assets.cache import cache_folder, fingerprint, write_to_cache
-from helmeff_ray.assets.tokenizers import tokenizer_id
-from helmeff_ray.backends.api.prompts import WORDS
+from helmeff_ray.client.prompts import WORDS
 from helmeff_ray.errors import InputError
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.assets import hub
+from helmeff_ray.targets.assets.cache import cache_folder, fingerprint, write_to_cache
+from helmeff_ray.targets.assets.tokenizers import tokenizer_id
+from helmeff_ray.targets.target import Target
 
 _UNKNOWN, _END = "<unknown>", "<end>"
 _CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"

@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from helmeff_ray.assets.cache import fingerprint, remembered
 from helmeff_ray.resources import shipped
-from helmeff_ray.sweep.anatomy import Anatomy, Unsizable
+from helmeff_ray.targets.anatomy import Anatomy, Unsizable
+from helmeff_ray.targets.assets.cache import fingerprint, remembered
 
 ANATOMY = TypeAdapter(Anatomy)
 SHIPPED_SIZES = shipped("conf") / "sizes.json"

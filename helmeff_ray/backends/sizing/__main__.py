@@ -2,10 +2,10 @@
 
 import json
 
-from helmeff_ray.assets import hub
-from helmeff_ray.assets.cache import fingerprint
 from helmeff_ray.backends.sizing import SHIPPED_SIZES, dissected
-from helmeff_ray.sweep.catalog import open_models
+from helmeff_ray.targets.assets import hub
+from helmeff_ray.targets.assets.cache import fingerprint
+from helmeff_ray.targets.catalog import open_models
 
 lines = []
 for name, entry in open_models().items():

@@ -11,8 +11,8 @@ import transformers
 
 from helmeff_ray.backends.sizing.weights import LayerCache, Weights, counted
 from helmeff_ray.errors import describe
-from helmeff_ray.sweep.anatomy import Anatomy, CacheTensors, Matrices, Unsizable
-from helmeff_ray.sweep.architecture import context_limit, read_architecture
+from helmeff_ray.targets.anatomy import Anatomy, CacheTensors, Matrices, Unsizable
+from helmeff_ray.targets.architecture import context_limit, read_architecture
 
 # A prime, so that no other dimension of a cache is taken for its length.
 _TOKENS = 13

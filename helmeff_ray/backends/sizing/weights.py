@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from helmeff_ray.errors import describe
-from helmeff_ray.sweep.anatomy import CacheTensors, LayerKind, Matrices, Unsizable
-from helmeff_ray.sweep.quantization import Checkpoint, quantization_of
+from helmeff_ray.targets.anatomy import CacheTensors, LayerKind, Matrices, Unsizable
+from helmeff_ray.targets.quantization import Checkpoint, quantization_of
 
 # The last matrix of an attention block or an MLP is split by its inputs, and the others by their outputs.
 _SPLIT_BY_INPUTS = {

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from helmeff_ray.specs import EngineSpec, graphs_as_wanted
-from helmeff_ray.sweep.deployment import Deployment
-from helmeff_ray.sweep.quantization import quantization_of
+from helmeff_ray.targets.deployment import Deployment
+from helmeff_ray.targets.quantization import quantization_of
+from helmeff_ray.targets.specs import EngineSpec, graphs_as_wanted
 
 
 def _model_problems(target: Deployment) -> Iterator[str]:

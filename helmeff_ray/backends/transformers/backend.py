@@ -13,7 +13,7 @@ from helmeff_ray.backends.torch_backend import TorchBackend
 from helmeff_ray.backends.torch_loop import Step, choose_tokens
 from helmeff_ray.backends.transformers.recordable import recordable
 from helmeff_ray.errors import InputError
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.target import Target
 
 # transformers is renaming the argument, model by model.
 _CACHE_NAMES = ("cache", "past_key_values")

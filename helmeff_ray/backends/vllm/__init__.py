@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from helmeff_ray.backends.vllm.quantization import quantization_settings
-from helmeff_ray.specs import EngineSpec
-from helmeff_ray.sweep.deployment import Deployment
-from helmeff_ray.sweep.parallelism import of_vllm
+from helmeff_ray.targets.deployment import Deployment
+from helmeff_ray.targets.parallelism import of_vllm
+from helmeff_ray.targets.specs import EngineSpec
 
 if TYPE_CHECKING:
-    from helmeff_ray.sweep.cells import Cell
+    from helmeff_ray.targets.cells import Cell
 
 _GRAPHS_OFF = ("NONE", "none", 0)
 _KERNEL_ADVICE = {

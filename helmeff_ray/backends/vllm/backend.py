@@ -13,7 +13,7 @@ from helmeff_ray.backends.vllm import unrecorded_kernels
 from helmeff_ray.backends.vllm.kv_cache import KvCache
 from helmeff_ray.backends.vllm.options import engine_options, engine_variables
 from helmeff_ray.errors import InputError
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.target import Target
 
 
 class VllmBackend:

@@ -4,8 +4,8 @@ from typing import Any
 
 from helmeff_ray.backends.model_files import model_folder
 from helmeff_ray.backends.protocol import Seat
-from helmeff_ray.sweep.architecture import context_limit
-from helmeff_ray.sweep.target import Target
+from helmeff_ray.targets.architecture import context_limit
+from helmeff_ray.targets.target import Target
 
 # vLLM's own defaults for these two depend on the GPU, which would make times differ for a reason that is not the GPU.
 _TOKENS_PER_STEP = 8192

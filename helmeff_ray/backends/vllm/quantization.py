@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from helmeff_ray.sweep.quantization import quantization_of
+from helmeff_ray.targets.quantization import quantization_of
 
 # From each method's `override_quantization_method` in vLLM.
 _BY_METHOD = {"awq": "auto_awq", "gptq": "auto_gptq", "auto-round": "inc", "mxfp8": "modelopt_mxfp8"}

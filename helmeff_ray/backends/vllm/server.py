@@ -8,8 +8,8 @@ from helmeff_ray.backends.protocol import Engine
 from helmeff_ray.backends.servers.launch import Launch, Report, Site, as_flags
 from helmeff_ray.backends.vllm import SPEC as ENGINE
 from helmeff_ray.backends.vllm import unrecorded_kernels
-from helmeff_ray.specs import ServerSpec, no_problems
-from helmeff_ray.sweep.parallelism import of_vllm
+from helmeff_ray.targets.parallelism import of_vllm
+from helmeff_ray.targets.specs import ServerSpec, no_problems
 
 _OPTIONS = "helmeff_ray.backends.engine_options:of_vllm_server"
 _MIDDLEWARE = "helmeff_vllm.Middleware"

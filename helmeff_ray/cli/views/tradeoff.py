@@ -5,7 +5,7 @@ import pyarrow as pa
 from helmeff_ray import units
 from helmeff_ray.cli.output import Row, View, if_varied, metadata
 from helmeff_ray.cli.views.answers import flag, footnotes
-from helmeff_ray.interop.helm.own_suite import is_own_model
+from helmeff_ray.helm.own_suite import is_own_model
 
 _STANDINGS = {"unbeaten": "yes", "within noise": "within noise", "beaten": "no"}
 # HELM's other measures of a model, by column.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from helmeff_ray.sweep.gpus import Gpu, datasheet
+from helmeff_ray.targets.gpus import Gpu, datasheet
 
 # In GB. Sites give both sizes the same bare name, which the datasheet reads as the larger.
 _TWO_SIZES = {"A100": (40, 80), "V100": (16, 32)}

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from helmeff_ray.assets.texts import load_text
 from helmeff_ray.cluster.allocation import nodes_for, shape_of
 from helmeff_ray.cluster.slurm import pyxis
 from helmeff_ray.cluster.slurm.cards import Card, family, possible_cards
@@ -12,10 +11,11 @@ from helmeff_ray.cluster.slurm.request import Request, request_of
 from helmeff_ray.config.schema import Cluster, Config
 from helmeff_ray.config.slurm import Slurm
 from helmeff_ray.errors import InputError
-from helmeff_ray.registry import require_installed
-from helmeff_ray.sweep.gpus import datasheet
-from helmeff_ray.sweep.layout import GIB, choose_layout, remedy, weights_problem
-from helmeff_ray.sweep.target import Target, backends_of_this_python
+from helmeff_ray.targets.assets.texts import load_text
+from helmeff_ray.targets.gpus import datasheet
+from helmeff_ray.targets.layout import GIB, choose_layout, remedy, weights_problem
+from helmeff_ray.targets.registry import require_installed
+from helmeff_ray.targets.target import Target, backends_of_this_python
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from helmeff_ray.analysis.estimates.durations import Basis
 from helmeff_ray.cluster.slurm.request import request_of
 from helmeff_ray.config.slurm import Slurm
+from helmeff_ray.models.estimates.durations import Basis
 
 # These margins are judgements. A job that runs over is requeued and resumes, so they need not be generous.
 _CLUSTER_START_S = 120

@@ -1,4 +1,4 @@
-// The cost model of analysis/models, analysis/fits/surface.py and prices/costs.py. A browser test holds the two equal.
+// The cost model of models/cost, models/fits/surface.py and models/prices. A browser test holds the two equal.
 class NoAnswer extends Error {}
 
 const midGap = (weight) => Math.max(4 * weight * (1 - weight), 0);

@@ -1,1 +1,0 @@
-"""From trials to answers. Arrow, NumPy and SciPy only."""

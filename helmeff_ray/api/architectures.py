@@ -1,0 +1,30 @@
+"""The model that `--arch` names, for the verbs that reason about its shape."""
+
+from typing import NamedTuple
+
+from helmeff_ray.api.results import PathLike
+from helmeff_ray.backends.sizing import anatomy_of
+from helmeff_ray.errors import InputError
+from helmeff_ray.models.cost.physical import missing_term
+from helmeff_ray.targets.anatomy import Anatomy, Unsizable
+from helmeff_ray.targets.architecture import Architecture
+from helmeff_ray.targets.assets.architectures import config_fields
+from helmeff_ray.targets.quantization import quantization_of
+
+
+class Described(NamedTuple):
+    shape: Architecture
+    anatomy: Anatomy
+
+
+def described(arch: PathLike) -> Described:
+    """Refuses what the physical model would have to guess at."""
+    fields = config_fields(arch)
+    try:
+        anatomy = anatomy_of(fields)
+    except Unsizable as error:
+        raise InputError(f"{arch} cannot be sized, since {error}.") from error
+    if feature := "quantized weights" if quantization_of(fields) else missing_term(anatomy):
+        raise InputError(f"{arch} has {feature}, which the physical model has no term for. Measure it with a sweep.")
+    assert anatomy.shape is not None
+    return Described(anatomy.shape, anatomy)

@@ -1,0 +1,145 @@
+"""`+sweep=load` and `+sweep=serving`: their checks, forecasts and their closing tables."""
+
+import asyncio
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from helmeff_ray.api.results import table_of, warn_once
+from helmeff_ray.api.stages import measured_rows, stage_table
+from helmeff_ray.arguments import Caller, called_by
+from helmeff_ray.config.load_test import MAX_REQUESTS_A_STAGE
+from helmeff_ray.config.schema import Config
+from helmeff_ray.errors import InputError
+from helmeff_ray.measure.driver import JobFactory
+from helmeff_ray.measure.load_clients import warm_up_cells
+from helmeff_ray.measure.load_job import LoadJob
+from helmeff_ray.measure.sampling.forecast import Forecast
+from helmeff_ray.simulator import probe
+from helmeff_ray.simulator.outcome import probe_row
+from helmeff_ray.simulator.stage_summary import SLO
+from helmeff_ray.store.manifest import Manifest
+from helmeff_ray.store.run import Run
+from helmeff_ray.targets.cells import Cell, grid_cells
+from helmeff_ray.targets.target import Target
+from helmeff_ray.workload.reader import read_workload
+from helmeff_ray.workload.stages import PlannedStage, identity_of, stages_of, traffic_of_grid
+from helmeff_ray.workload.workload import Workload
+
+_USUAL_PROBE_S = 60
+
+
+def prepare(config: Config, targets: Sequence[Target]) -> JobFactory:
+    for target in targets:
+        _require_loadable(target, config)
+    source, notes = _source(config)
+    warn_once(notes)
+    for stage in _stages(config):
+        warn_once((target.name, _past_the_context(target, stage)) for target in targets)
+    return functools.partial(LoadJob, source, defaultdict(asyncio.Lock))
+
+
+def _require_loadable(target: Target, config: Config) -> None:
+    endpoint, budget = target.endpoint, config.budget
+    if endpoint and endpoint.is_paid and not target.skip_reason and not (budget.usd or budget.requests):
+        raise InputError(
+            f"{target.name}: load on a paid provider needs a limit. Set budget.usd or budget.requests; "
+            f"or for a server of your own, give model.{target.model}.price as 0."
+        )
+    if endpoint and endpoint.requests_per_minute:
+        raise InputError(
+            f"{target.name}: requests_per_minute would hold arrivals back from their schedule. "
+            "Leave it out, and stay under it with load.rate."
+        )
+
+
+def _source(config: Config) -> tuple[Workload | None, list[tuple[str, str]]]:
+    load = config.load
+    assert load is not None
+    if load.probe:
+        return None, []
+    if load.workload is None:
+        return traffic_of_grid(grid_cells(config.grid)), []
+    path = Path(load.workload).expanduser().absolute()
+    changed = path.stat().st_mtime_ns if path.exists() else None
+    traffic, notes = _read_once(path, changed, tuple(load.columns.items()), load.replays_trace)
+    return traffic, [(path.name, note) for note in notes]
+
+
+@functools.lru_cache(maxsize=1)
+def _read_once(
+    path: Path, changed: int | None, columns: tuple[tuple[str, str], ...], needs_times: bool
+) -> tuple[Workload, list[str]]:
+    with called_by(Caller(columns_key="load.columns")):
+        return read_workload(path, dict(columns), needs_times=needs_times)
+
+
+def _stages(config: Config) -> Iterator[PlannedStage]:
+    source, _ = _source(config)
+    return stages_of(config.load, source, config.seed) if config.load and source else iter(())
+
+
+def _past_the_context(target: Target, stage: PlannedStage) -> str | None:
+    lengths = stage.lengths.prompt_tokens + stage.lengths.output_tokens
+    too_long = lengths > (target.context_tokens or math.inf)
+    if too_long.all():
+        raise InputError(f"{target.name}: every request is longer than its context of {target.context_tokens} tokens.")
+    if too_long.any():
+        return f"some requests are longer than its context of {target.context_tokens} tokens, and will count as failed"
+    return None
+
+
+def forecast(target: Target, config: Config) -> Forecast:
+    """Users send as fast as they are answered, so only a budget, or the limit of a stage, bounds them."""
+    if target.skip_reason or target.error:
+        return Forecast(0, 0)
+    endpoint, (source, _) = target.endpoint, _source(config)
+    price = endpoint if endpoint and endpoint.price else None
+    requests, usd, seconds = 0, 0.0, 0.0
+    if source is None:
+        each = math.ceil(probe.MOST_TOKENS / probe.MOST_REQUESTS)
+        requests, usd = probe.MOST_REQUESTS, probe.MOST_REQUESTS * price.most_usd(Cell(each, each)) if price else 0.0
+        seconds = _USUAL_PROBE_S
+    for stage in _stages(config):
+        count = stage.requests or int(min(MAX_REQUESTS_A_STAGE, config.budget.requests or math.inf))
+        requests, seconds = requests + count, seconds + stage.seconds
+        if price and usd < (config.budget.usd or math.inf):
+            traffic = stage.draw().traffic
+            each_usd = price.most_usd_of(traffic.prompt_tokens, traffic.output_tokens)
+            usd += float(each_usd.sum() if stage.requests else count * each_usd.max())
+    warm_ups = warm_up_cells(source or probe.TYPICAL_LENGTHS, target.context_tokens)
+    # Each may be sent twice, where the server counts tokens otherwise.
+    usd += 2 * sum(price.most_usd(cell, calibrated=False) for cell in warm_ups) if price else 0.0
+    return Forecast(
+        int(min(requests, config.budget.requests or math.inf)),
+        len(warm_ups),
+        min(usd, config.budget.usd or math.inf) if price else None,
+        seconds=seconds,
+    )
+
+
+def outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config) -> pa.Table:
+    """The stages that this sweep asks for, and not others that the folder may hold."""
+    assert config.load is not None
+    limits = SLO(config.load.first_token_s, config.load.token_s)
+    stored_names = {stage.partition("#")[0] for name in names for stage in manifest.targets[name].stages}
+    asked = {(stage.name, identity_of(stage.draw())) for stage in _stages(config) if stage.name in stored_names}
+    rows: list[dict[str, object]] = []
+    for name in names:
+        record = manifest.targets[name]
+        own = [stage for stage, stored in record.stages.items() if (stage.partition("#")[0], stored.asked) in asked]
+        rows += measured_rows(Run(run_dir, manifest).targets[name], own, limits) or [{"target": name}]
+    return stage_table(rows, limits)
+
+
+def probe_outcome(run_dir: Path, manifest: Manifest, names: list[str], config: Config) -> pa.Table:
+    rows, targets = [], Run(run_dir, manifest).targets
+    for name in names:
+        row, notes = probe_row(targets[name]) if targets[name].stages else ({"target": name}, [])
+        warn_once((name, note) for note in notes)
+        rows.append(row)
+    return table_of(rows)

@@ -1,0 +1,33 @@
+"""The price list that applies to a run."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from helmeff_ray.api.results import PathLike, warn_once
+from helmeff_ray.arguments import flag
+from helmeff_ray.errors import InputError
+from helmeff_ray.models.cost.cost_model import CostModel
+from helmeff_ray.models.prices.price_list import PriceList, unused_entries
+from helmeff_ray.models.prices.sources import read_price_file, shipped_prices
+from helmeff_ray.store.run import Run
+
+
+def pricing(run: Run, prices: PathLike | None, gpu_usd_per_hour: float | None) -> PriceList:
+    """Call the result with a cost model for its price."""
+    if gpu_usd_per_hour is not None and not (math.isfinite(gpu_usd_per_hour) and gpu_usd_per_hour >= 0):
+        raise InputError(f"{flag('--gpu-usd-per-hour')} takes 0 or more.")
+    from_file = read_price_file(Path(prices).expanduser()) if prices else {}
+    return PriceList(run.own_prices(shipped_prices()), from_file, gpu_usd_per_hour)
+
+
+def warn_of_unused_prices(*runs: tuple[PriceList, Sequence[CostModel]], target_names: Sequence[str] = ()) -> None:
+    """Takes each run's prices with all its models. With `target_names`, only those are said to go unpriced."""
+    warn_once(unused_entries(runs))
+    warn_once(
+        (model.target, note)
+        for prices, models in runs
+        for model in models
+        if not target_names or model.target in target_names
+        for note in prices.notes(model)
+    )

@@ -1,0 +1,1 @@
+"""Other tools' results and other runs become a run folder, and a run folder becomes tables."""

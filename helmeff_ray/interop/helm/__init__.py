@@ -1,1 +1,0 @@
-"""HELM's run folders, schema files and runtime files."""

@@ -1,0 +1,335 @@
+"""One target's stages of load, or those of its probe. A stage is stored whole, and run again only if spoilt."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from helmeff_ray.config.load_test import MAX_CLIENTS
+from helmeff_ray.config.schema import Config
+from helmeff_ray.errors import Stopped
+from helmeff_ray.measure.budget import Allowance
+from helmeff_ray.measure.executor import Executor, Process, WorkerLost
+from helmeff_ray.measure.group import gather
+from helmeff_ray.measure.hosts import LoadHost
+from helmeff_ray.measure.job import Ending
+from helmeff_ray.measure.load_clients import Clients, StageResult, warm_up_cells
+from helmeff_ray.measure.recorder import Recorder
+from helmeff_ray.measure.sampling.rounds import Standing
+from helmeff_ray.measure.service_job import Access, ServiceJob, key_advice
+from helmeff_ray.measure.session import GiveUp, OutOfBudget
+from helmeff_ray.simulator import probe
+from helmeff_ray.simulator.calibration.rows import has_failed
+from helmeff_ray.simulator.stage_checks import (
+    Spoilt,
+    is_client_limited,
+    judge,
+    remarks,
+    unexplained_failures,
+    why_spoilt,
+)
+from helmeff_ray.simulator.stage_summary import SLO, Requests, has_status
+from helmeff_ray.store.manifest import ServerLimits, StageRecord
+from helmeff_ray.store.stages import write_stage
+from helmeff_ray.targets.measurement import Status
+from helmeff_ray.targets.prompts import PromptText
+from helmeff_ray.workload.stages import PlannedStage, identity_of, stages_of
+from helmeff_ray.workload.workload import Stage, Workload
+
+# One client easily reads this many stream events a second. Starting a request costs as much as this many events.
+_EVENTS_PER_S, _EVENTS_A_REQUEST = 12_000, 12
+_USERS_A_CLIENT = 256
+_ANSWER_TIMEOUT_S = 120
+# A KV cache takes the memory that is free when its server starts, which varies a little.
+_LIMIT_TOLERANCE = 0.05
+_SPENT = "its share of the budget is spent"
+_CHECK_ATTEMPTS, _LEAST_FOR_AN_OUTAGE = 3, 10
+_LEFT_OUT = "the stage {} was left out, since a lighter one was overloaded"
+
+
+class _Outage(Exception):
+    pass
+
+
+class LoadJob(ServiceJob):
+    def __init__(
+        self,
+        source: Workload | None,
+        turns: Mapping[str, asyncio.Lock],
+        recorder: Recorder,
+        allowance: Allowance,
+        executor: Executor,
+        config: Config,
+        text: PromptText,
+    ) -> None:
+        """`source` gives the lengths; None for a probe. `turns` has a lock for each host, which all jobs share."""
+        super().__init__(recorder, allowance, executor, config, text)
+        assert config.load is not None
+        self._load, self._source, self._turns = config.load, source, turns
+        self._context_tokens = self.target.context_tokens
+        self._requests_before = self._requests_now = self._requests_expected = 0
+        # The stages that were run in this start, whether or not the budget cut them short.
+        self._run_in_this_start: set[str] = set()
+        # Whether each stage that needs no more running was overloaded, by its name without a number.
+        self._overloaded: dict[str, bool] = {}
+        self._spoilt: list[str] = []
+        stated = {name: getattr(self._load, name) for name in ServerLimits.model_fields}
+        self._stated_limits = {name: value for name, value in stated.items() if value}
+        self._note_limits(self._stated_limits)
+
+    @property
+    def finished(self) -> bool:
+        return not self.target.error and self._next_stage() is None
+
+    def progress(self) -> Standing:
+        done = self._requests_before + self._requests_now
+        return Standing(done, max(done, self._requests_before + self._requests_expected))
+
+    def _rows_of(self, name: str) -> pa.Table:
+        return self._writer.run.targets[self.target.name].requests(name)
+
+    def _next_stage(self) -> Stage | None:
+        if self._source is None:
+            again = {name for name in self.record.stages if self._is_due_again(name)}
+            return probe.next_stage(self.record, self._rows_of, self._context_tokens, self._config.seed, again)
+        return next(self._missing_stages(self._source), None)
+
+    def _is_due_again(self, name: str) -> bool:
+        """Whether an earlier start left this stage unfit to stand for the one that was asked for."""
+        if name in self._run_in_this_start:
+            return False
+        stored, rows = self.record.stages[name], self._rows_of(name)
+        failed_its_check = stored.purpose == "check" and has_failed(Requests.of(rows))
+        return stored.cut_short or stored.client_limited or failed_its_check or why_spoilt(stored, rows) is not None
+
+    def _missing_stages(self, source: Workload) -> Iterator[Stage]:
+        """Once a stage is overloaded, a heavier one of its kind would show nothing more."""
+        lightest_overload = {"rate": math.inf, "users": math.inf}
+        for planned in stages_of(self._load, source, self._config.seed):
+            kind = "users" if planned.requests is None else "rate"
+            if planned.name not in self._overloaded and (stage := self._unless_settled(planned)):
+                if planned.load < lightest_overload[kind]:
+                    yield stage
+                elif stage.name not in self.record.stages:
+                    self.record.warn(_LEFT_OUT.format(stage.name))
+            elif self._overloaded[planned.name]:
+                lightest_overload[kind] = min(planned.load, lightest_overload[kind])
+
+    def _unless_settled(self, planned: PlannedStage) -> Stage | None:
+        stage = self._named_apart(planned.draw())
+        if stage.name not in self.record.stages or self._is_due_again(stage.name):
+            return stage
+        verdict = judge(self.record.stages[stage.name], self._rows_of(stage.name), SLO())
+        self._overloaded[planned.name] = verdict.figures["overloaded"]
+        return None
+
+    def _named_apart(self, stage: Stage) -> Stage:
+        """Another workload or duration at the same rate is another stage."""
+        stages, identity = self.record.stages, identity_of(stage)
+        names = (stage.name if number == 1 else f"{stage.name}#{number}" for number in itertools.count(1))
+        return replace(stage, name=next(name for name in names if name not in stages or stages[name].asked == identity))
+
+    async def _work(self) -> Ending:
+        """Two targets on one host may be one server, and would each measure the other's load too."""
+        if self.target.endpoint is None:
+            return await super()._work()
+        async with self._turns[self.target.endpoint.host]:
+            return await super()._work()
+
+    async def _use(self, access: Access) -> Ending:
+        endpoint = access.target.endpoint
+        assert endpoint is not None
+        # Prompts are made of common words, which need no tokenizer.
+        access = replace(access, target=replace(access.target, tokenizer=None))
+        clients = Clients(
+            partial(self._started_client, LoadHost, access), endpoint, self._allowance, key_advice(access)
+        )
+        self._context_tokens = access.context_tokens
+        try:
+            await self._ask_about_server(await clients.add(), access)
+            await self._warm_up(clients, 1)
+            await self._run_stages(clients, access)
+        except _Outage as outage:
+            if self.target.served:
+                raise WorkerLost(Status.CRASHED, str(outage)) from outage
+            return Ending("failed", f"{outage}. The same command runs that stage again")
+        except GiveUp as error:
+            return Ending("failed", str(error))
+        except OutOfBudget:
+            self.sampling.stop(_SPENT)
+            if not self.record.stages:
+                return Ending("failed", f"{_SPENT}, before its first stage")
+        finally:
+            self.record.warn(*clients.warnings)
+            clients.kill()
+        return Ending("failed", self._spoilt[0]) if self._spoilt else Ending("done")
+
+    async def _warm_up(self, clients: Clients, count: int) -> None:
+        await clients.grow_to(count, *warm_up_cells(self._source or probe.TYPICAL_LENGTHS, self._context_tokens))
+
+    async def _ask_about_server(self, first: Process, access: Access) -> None:
+        endpoint = self.target.endpoint
+        (self._cores,) = await gather([first.call("cores")], _ANSWER_TIMEOUT_S)
+        if endpoint and not endpoint.is_paid:  # A paid provider does not publish its server's limits.
+            (stated,) = await gather([first.call("limits", access.key)], _ANSWER_TIMEOUT_S)
+            self._require_same_server(stated)
+            self._note_limits(stated)
+            self._context_tokens = min(filter(None, [self._context_tokens, stated.get("context_tokens")]), default=None)
+        self._note_limits(self._stated_limits)
+
+    def _require_same_server(self, stated: dict[str, int]) -> None:
+        """The stages of a server that was started again with other limits would be calibrated as one server's."""
+        if not self.record.stages:
+            return
+        for name, before in self.record.limits.model_dump(exclude_none=True).items():
+            now = stated.get(name, before)
+            if name not in self._stated_limits and not math.isclose(now, before, rel_tol=_LIMIT_TOLERANCE):
+                raise GiveUp(
+                    f"its server's {name} was {before:,} in the stored stages, and is now {now:,}. "
+                    "Start it as it was, or give another run_dir"
+                )
+
+    async def _run_stages(self, clients: Clients, access: Access) -> None:
+        # Reading earlier stages takes a while, in which other targets' clients must still be served.
+        while stage := await asyncio.to_thread(self._next_stage):
+            if self._allowance.minutes and self._seconds_with(stage) > 60 * self._allowance.minutes:
+                self.sampling.stop(f"budget.minutes leaves no room for the stage {stage.name}")
+                return
+            # A stored stage is replaced only if the budget allows as many requests, or more if it was cut short.
+            earlier = self.record.stages.get(stage.name)
+            if earlier and not clients.can_afford_more(stage, earlier.requests - (not earlier.cut_short)):
+                raise OutOfBudget
+            try:
+                result, count = await self._run_stage(clients, stage)
+                record = self._record_of(stage, result, count)
+                spoilt = await asyncio.to_thread(why_spoilt, record, result.rows)
+                await self._require_no_outage(clients, access, stage, result.rows, spoilt)
+            except (WorkerLost, _Outage, asyncio.CancelledError) as error:
+                if self.record.state != "stopped" and (self.target.served or not isinstance(error, _Outage)):
+                    self.record.warn(f"its server or a client was lost in the stage {stage.name}, which began again")
+                raise
+            if result.cut_short and stage.purpose != "load":
+                raise OutOfBudget
+            self._store(stage.name, record, result.rows)
+            self._note_if_spoilt(stage, record, spoilt)
+            if result.cut_short:
+                raise OutOfBudget
+
+    async def _require_no_outage(
+        self, clients: Clients, access: Access, stage: Stage, rows: pa.Table, spoilt: Spoilt | None
+    ) -> None:
+        """A stage that met an outage says nothing about the server's capacity, and is not stored."""
+        requests = Requests.of(rows)
+        if requests.failed.any():
+            await access.require_alive()
+        if (refused := has_status(rows, Status.REFUSED)).any():
+            error = rows["error"][int(refused.argmax())].as_py()
+            raise GiveUp(f"it refused requests in the stage {stage.name}: {error}")
+        if spoilt and (spoilt.kind == "outage" or _is_all_errors(rows)):
+            raise _Outage(f"an outage in the stage {stage.name}: {spoilt.evidence}")
+        # A server that went down near the end leaves too few failures to tell from chance.
+        suspect = unexplained_failures(rows, requests)
+        ended_badly = suspect[-1] or suspect[np.argmax(requests.ended_at)]
+        if ended_badly and (error := await clients.why_down()):
+            raise _Outage(f"an outage in the stage {stage.name}: the server no longer answers ({error})")
+
+    def _note_if_spoilt(self, stage: Stage, record: StageRecord, spoilt: Spoilt | None) -> None:
+        """A spoilt stage fails its target, once the other stages of a load test have been run."""
+        if stage.purpose == "load" and spoilt:
+            self._spoilt.append(f"the stage {stage.name} does not count, since {spoilt}")
+        elif spoilt and spoilt.kind == "lighter":
+            raise GiveUp(
+                f"the stage {stage.name} does not count, since {spoilt}. If the server truncates long prompts, "
+                f"raise its context, or state it as model.{self.target.model}.context_tokens"
+            )
+        elif record.client_limited and stage.purpose == "check":
+            raise GiveUp("the client fell behind in every try of the probe's check. Resume on a quieter machine")
+
+    def _seconds_with(self, stage: Stage) -> float:
+        return stage.seconds + sum(one.seconds or 0 for name, one in self.record.stages.items() if name != stage.name)
+
+    async def _run_stage(self, clients: Clients, stage: Stage) -> tuple[StageResult, int]:
+        """A stage that its clients could not keep up with is run again by more clients, if that costs no money.
+
+        A probe has no result without its check, so that gets a few tries in any case.
+        """
+        most = self._load.clients or min(MAX_CLIENTS, max(1, self._cores // 2))
+        count = self._load.clients or min(most, _clients_needed(stage))
+        is_free = not (self.target.endpoint and self.target.endpoint.is_paid)
+        tries_left = _CHECK_ATTEMPTS if stage.purpose == "check" and is_free else 1
+        self._requests_expected = 0 if stage.concurrency else len(stage.traffic)
+        while True:
+            await self._warm_up(clients, count)
+            result = await clients.run_stage(stage, count, on_rows=partial(setattr, self, "_requests_now"))
+            tries_left -= 1
+            may_retry = (is_free and count < most) or tries_left > 0
+            if result.cut_short or not (may_retry and _is_client_limited(stage, result)):
+                return result, count
+            count = min(most, 2 * count)
+
+    def _record_of(self, stage: Stage, result: StageResult, clients: int) -> StageRecord:
+        rows = result.rows
+        answered = int(has_status(rows, Status.OK).sum())
+        record = StageRecord(
+            arrivals=stage.arrivals,
+            purpose=stage.purpose,
+            rate=stage.rate,
+            concurrency=stage.concurrency,
+            seconds=rows["arrival_s"][-1].as_py() if result.cut_short else stage.seconds,
+            shared_prefix=stage.shared_prefix,
+            asked=identity_of(stage),
+            asked_prompt_tokens=result.asked.prompt_tokens / answered if answered else None,
+            asked_output_tokens=result.asked.output_tokens / answered if answered else None,
+            asked_longest_prompt=result.asked.longest_prompt or None,
+            asked_longest_output=result.asked.longest_output or None,
+            client_limited=_is_client_limited(stage, result),
+            clients=clients,
+            cut_short=result.cut_short,
+        )
+        record.warnings = [self._secrets.out_of(remark) for remark in remarks(record, rows)]
+        return record
+
+    def _store(self, name: str, record: StageRecord, rows: pa.Table) -> None:
+        try:
+            if self.record.stages.pop(name, None):
+                self._writer.flush()  # Otherwise a crash could leave the old record beside the new file.
+            write_stage(self._writer.run_dir, self.target.name, name, record, [self._without_secrets(rows)])
+            self.record.stages[name] = record
+            self.record.warnings = [warning for warning in self.record.warnings if warning != _LEFT_OUT.format(name)]
+            self._writer.flush()
+        except OSError as error:
+            raise Stopped(f"Cannot write to {self._writer.run_dir}: {error.strerror}.") from error
+        self._writer.added_rows = True
+        self._run_in_this_start.add(name)
+        self._requests_before += len(rows)
+        self._requests_now = self._requests_expected = 0
+
+    def _without_secrets(self, rows: pa.Table) -> pa.Table:
+        errors = rows["error"].combine_chunks().dictionary_encode()
+        cleaned = pa.array([self._secrets.out_of(error) for error in errors.dictionary.to_pylist()], pa.string())
+        return rows.drop_columns("error").append_column("error", cleaned.take(errors.indices))
+
+
+def _is_all_errors(rows: pa.Table) -> bool:
+    """Whether the server neither answered nor declined any request."""
+    return (
+        len(rows) >= _LEAST_FOR_AN_OUTAGE
+        and not has_status(rows, Status.OK, Status.RATE_LIMITED, Status.REJECTED).any()
+    )
+
+
+def _is_client_limited(stage: Stage, result: StageResult) -> bool:
+    """A probe's bursts cannot leave at one instant, and need not."""
+    return stage.purpose != "probe" and is_client_limited(result.rows)
+
+
+def _clients_needed(stage: Stage) -> int:
+    if stage.concurrency:
+        return math.ceil(stage.concurrency / _USERS_A_CLIENT)
+    events = (stage.rate or 0) * (_EVENTS_A_REQUEST + float(stage.traffic.output_tokens.mean()))
+    return max(1, math.ceil(events / _EVENTS_PER_S))

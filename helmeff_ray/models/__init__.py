@@ -1,0 +1,1 @@
+"""From trials to answers: the fits, the cost models, estimates and prices."""

@@ -1,1 +1,0 @@
-"""Servers under load: what a stage shows, the simulator, and capacity. Pure."""

@@ -1,0 +1,1 @@
+"""Servers under load: what a stage shows, the simulator, its calibration, and capacity."""

@@ -1,0 +1,152 @@
+"""What a stage would show, with intervals, and where that goes beyond what was measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from helmeff_ray.simulator.calibration.calibrate import Calibration
+from helmeff_ray.simulator.replay import Served, serve
+from helmeff_ray.simulator.replica import Usage
+from helmeff_ray.simulator.server import Server
+from helmeff_ray.simulator.stage_summary import PERCENTILES, SLO, Requests, summarize
+from helmeff_ray.workload.workload import Stage, Workload
+
+# Enough that a 95th percentile near the knee moves the highest rate by about 2% from seed to seed.
+STEADY_REQUESTS = 10_000
+_USUAL_STEPS_A_PROMPT, _LEAST_STEADY_SHARE = 8, 0.1
+# Step times are linear in the batch and its context, and are trusted this far past the most that was measured.
+_LENGTH_MARGIN, _BATCH_MARGIN = 1.1, 1.25
+# A flood begins with an empty cache, in which more is let in than later.
+_FILLING_SHARE = 0.2
+_THROUGHPUTS = ("requests_per_s", "output_tokens_per_s")
+
+
+@dataclass(frozen=True)
+class Simulated:
+    row: dict[str, Any]
+    requests: Requests
+    notes: list[str]
+
+
+def simulate_stage(calibration: Calibration, stage: Stage, limits: SLO, replicas: int = 1) -> Simulated:
+    traffic, concurrency = stage.traffic, stage.concurrency
+    # A trace's rate is not steady, so it says nothing about saturation.
+    rate = None if stage.arrivals == "trace" else stage.rate
+    server = server_of(calibration)
+    is_open_loop = concurrency is None
+    saturation = replicas * saturation_rate(server, traffic) if rate else 0
+
+    def simulated(one: Server) -> tuple[Served, Requests, dict[str, Any]]:
+        served = serve(one, traffic, concurrency, replicas, stage.seconds)
+        requests = served.as_seen(one.delay)
+        if not is_open_loop:
+            # One that is too large fails at once, if the users got as far.
+            reached = np.arange(len(traffic)) <= np.flatnonzero(np.r_[True, requests.ok])[-1] + (concurrency or 0)
+            begun = np.flatnonzero(~np.isnan(requests.arrival_s) & reached)
+            requests = taken(requests, begun[np.argsort(requests.arrival_s[begun], kind="stable")])
+        if not saturation or not requests.ok.any():
+            return served, requests, summarize(requests, limits, is_open_loop)
+        # Here the capacity is known, and need not be read from a trend in a stage that may be short.
+        row = summarize(requests, limits, is_open_loop, rate, keeps_up=True)
+        if (share := saturation * server.step.base_s / one.step.base_s / row["requests_per_s"]) < 1:
+            row |= {name: row[name] * share for name in _THROUGHPUTS} | {"overloaded": True}
+        return served, requests, row
+
+    served, requests, row = simulated(server)
+    faster, slower = (simulated(one)[2] for one in fastest_and_slowest(calibration))
+    for name in (f"{wait}_p{percent}" for wait in ("first_token", "token", "runtime") for percent in PERCENTILES):
+        for column, outermost in ((f"{name}_low_s", min), (f"{name}_high_s", max)):
+            bounds = [one[column] for one in (row, faster, slower)]
+            row[column] = None if None in bounds else outermost(bounds)
+    for name in _THROUGHPUTS:
+        rates = [one[name] or 0 for one in (row, faster, slower)]
+        is_known = row[name] is not None
+        row |= {f"{name}_low": min(rates) if is_known else None, f"{name}_high": max(rates) if is_known else None}
+
+    notes = beyond_reach(calibration, traffic, served.usages)
+    row["extrapolated"] = bool(notes)
+    row["preemptions"] = sum(usage.preemptions for usage in served.usages)
+    row["most_sequences"] = max((usage.most_sequences for usage in served.usages), default=0)
+    row["most_kv_tokens"] = max((usage.most_kv_tokens for usage in served.usages), default=0)
+    if row["failed"]:
+        notes.append(f"{row['failed']:,} requests fail, since each is larger than the {size_limit_of(server)}")
+    if row["overloaded"]:
+        notes.append("overloaded: its queue grows, so that its latencies depend on how long the stage is")
+    return Simulated(row, requests, notes)
+
+
+def size_limit_of(server: Server) -> str:
+    what = "context" if server.context_tokens <= server.bounds.kv_cache_tokens else "KV cache"
+    return f"{what} of {server.longest_request:,.0f} tokens"
+
+
+def too_long(server: Server, traffic: Workload) -> NDArray[np.bool_]:
+    return traffic.prompt_tokens.astype(np.int64) + traffic.output_tokens > server.longest_request
+
+
+def server_of(calibration: Calibration) -> Server:
+    assert calibration.server is not None and calibration.is_valid
+    return calibration.server
+
+
+def fastest_and_slowest(calibration: Calibration) -> tuple[Server, Server]:
+    """The fastest and the slowest that the server may be."""
+    server = server_of(calibration)
+    return server.slowed(1 / (1 + calibration.uncertainty)), server.slowed(1 + calibration.uncertainty)
+
+
+def taken(requests: Requests, chosen: np.ndarray | slice) -> Requests:
+    return Requests(*(getattr(requests, field.name)[chosen] for field in fields(Requests)))
+
+
+def steps_a_prompt(server: Server, lengths: Workload) -> float:
+    """The mean, over those that fit. Such steps are simulated one by one."""
+    prompts = np.where(lengths.prompt_tokens < server.longest_request, lengths.prompt_tokens, 0)
+    return float(np.average(prompts, weights=lengths.counts)) / server.bounds.step_tokens
+
+
+def steady_requests(server: Server, lengths: Workload) -> int:
+    """Fewer where prompts take many steps each."""
+    share = _USUAL_STEPS_A_PROMPT / max(steps_a_prompt(server, lengths), _USUAL_STEPS_A_PROMPT)
+    return round(STEADY_REQUESTS * max(share, _LEAST_STEADY_SHARE))
+
+
+def saturation_rate(server: Server, lengths: Workload) -> float:
+    """Requests a second that one replica gets through while there is always a queue."""
+    served = serve(server, lengths.drawn(steady_requests(server, lengths), np.random.default_rng(0)))
+    began_at = np.sort(served.first_token_at[~np.isnan(served.first_token_at)])
+    if not len(began_at):
+        return 0.0
+    (usage,) = served.usages
+    filled = round(_FILLING_SHARE * len(began_at))
+    if (usage.batch_full_s or usage.cache_full_s) and usage.most_sequences < filled and began_at[-1] > began_at[filled]:
+        # Each is let in as another ends. The last batch drains at a pace that no steady load sees.
+        return float((len(began_at) - 1 - filled) / (began_at[-1] - began_at[filled]))
+    return float(len(began_at) / np.nanmax(served.ended_at))
+
+
+def beyond_reach(calibration: Calibration, traffic: Workload, usages: Sequence[Usage]) -> list[str]:
+    reach, notes = calibration.reach, []
+    prompts = traffic.prompt_tokens.astype(np.int64)
+    longer = (prompts > _LENGTH_MARGIN * reach.prompt_tokens) | (
+        prompts + traffic.output_tokens > _LENGTH_MARGIN * reach.request_tokens
+    )
+    if longer.any():
+        share = np.average(longer, weights=traffic.counts)
+        notes.append(
+            f"extrapolated: {f'{share:.1%}' if share >= 0.001 else 'under 0.1%'} of the requests are longer than any "
+            f"that was measured ({reach.prompt_tokens:,} tokens of prompt, {reach.request_tokens:,} in all)"
+        )
+    sizes = (
+        ("max_sequences", "sequences", reach.sequences, [usage.most_sequences for usage in usages]),
+        ("kv_cache_tokens", "tokens of KV cache", reach.kv_tokens, [usage.most_kv_tokens for usage in usages]),
+    )
+    for limit, words, measured, simulated in sizes:
+        is_unknown = calibration.sources[limit] == "not reached"
+        if (most := max(simulated, default=0)) > measured * (1 if is_unknown else _BATCH_MARGIN):
+            way_out = f"; its limit is not known, so give it as load.{limit}, or to `import`" * is_unknown
+            notes.append(f"extrapolated: up to {most:,} {words}, where {measured:,} were measured{way_out}")
+    return notes

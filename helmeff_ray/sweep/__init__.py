@@ -1,1 +1,0 @@
-"""What to measure: targets, cells, prompts and the order of trials. No I/O."""

@@ -1,1 +1,0 @@
-"""One module per verb. Each joins the layers below into a function that returns an Arrow table."""

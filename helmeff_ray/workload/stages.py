@@ -1,0 +1,106 @@
+"""Turn the keys of a load test into its stages."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from helmeff_ray.config.load_test import MAX_RATE, MAX_REQUESTS_A_STAGE, MAX_SECONDS, LoadTest
+from helmeff_ray.errors import InputError
+from helmeff_ray.targets.cells import Cell
+from helmeff_ray.workload.workload import Stage, Workload, stage_name
+
+DEFAULT_SECONDS = 60
+# A closed loop cycles through a list of this many requests.
+_USERS_REQUESTS = 20_000
+
+
+def traffic_of_grid(cells: Sequence[Cell]) -> Workload:
+    return Workload(np.array([cell.prompt_tokens for cell in cells]), np.array([cell.output_tokens for cell in cells]))
+
+
+class PlannedStage(NamedTuple):
+    """A stage whose requests are not drawn yet. All the stages of a sweep may not fit in memory together."""
+
+    name: str
+    seconds: float
+    # Its rate, or its number of users.
+    load: float
+    # None for users, who send as fast as they are answered.
+    requests: int | None
+    # Every request of the stage has the lengths of one of these.
+    lengths: Workload
+    draw: Callable[[], Stage]
+
+
+def stages_of(load: LoadTest, source: Workload, seed: int) -> Iterator[PlannedStage]:
+    """Every target gets the same requests."""
+    source = replace(source, output_tokens=np.maximum(source.output_tokens, 1))
+    seconds, share = load.seconds or DEFAULT_SECONDS, load.shared_prefix
+    named = partial(stage_name, shared_prefix=share)
+
+    def at_rate(name: str, rate: float) -> Stage:
+        traffic = source.at_rate(rate, seconds, _rng(seed, name), constant=load.arrivals == "constant")
+        return Stage(name, load.arrivals, traffic, seconds, rate=rate, shared_prefix=share)
+
+    def of_users(name: str, users: int) -> Stage:
+        traffic = source.drawn(_USERS_REQUESTS, _rng(seed, name))
+        return Stage(name, "users", traffic, seconds, concurrency=users, shared_prefix=share)
+
+    for rate in load.rate or ():
+        name = named(load.arrivals, rate)
+        _require_bounded(name, rate * seconds)
+        yield PlannedStage(name, seconds, rate, max(1, round(rate * seconds)), source, partial(at_rate, name, rate))
+    for users in load.concurrency or ():
+        name = named("users", concurrency=users)
+        yield PlannedStage(name, seconds, users, None, source, partial(of_users, name, users))
+    for speed in load.speed or (1,) if load.replays_trace else ():
+        stage = _trace_stage(named("trace", speed=speed), load, source, speed)
+        requests = stage.traffic
+        yield PlannedStage(stage.name, stage.seconds, stage.rate or 0, len(requests), requests, partial(replace, stage))
+
+
+def _rng(seed: int, name: str) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])
+
+
+def _trace_stage(name: str, load: LoadTest, source: Workload, speed: float) -> Stage:
+    if source.arrival_s is None:
+        raise InputError(
+            f"{load.workload} has no arrival times. Give load.rate or load.concurrency, or name its column: "
+            "load.columns.arrival_s=HEADING."
+        )
+    arrivals = source.arrival_s / speed
+    seconds = min(load.seconds or np.inf, float(arrivals[-1]))
+    if seconds > MAX_SECONDS:
+        raise InputError(
+            f"At load.speed={speed:g}, {load.workload} lasts {seconds / 3600:,.1f} h, and the limit is "
+            f"{MAX_SECONDS // 3600} h. Set load.seconds, or raise load.speed."
+        )
+    count = int(np.searchsorted(arrivals, seconds, side="right"))
+    _require_bounded(name, count)
+    if count > MAX_RATE * max(seconds, 1):
+        raise InputError(f"The stage {name} has more than {MAX_RATE:,} requests a second. Lower load.speed.")
+    traffic = Workload(source.prompt_tokens[:count], source.output_tokens[:count], arrivals[:count])
+    rate = count / seconds if seconds else None
+    return Stage(name, "trace", traffic, seconds, rate=rate, shared_prefix=load.shared_prefix)
+
+
+def _require_bounded(name: str, requests: float) -> None:
+    if requests > MAX_REQUESTS_A_STAGE:
+        raise InputError(
+            f"The stage {name} has {requests:,.0f} requests, and the limit is {MAX_REQUESTS_A_STAGE:,}. "
+            "Lower load.seconds."
+        )
+
+
+def identity_of(stage: Stage) -> str:
+    """A checksum that is equal for two stages only if they send the same requests."""
+    traffic, checksum = stage.traffic, zlib.crc32(f"{stage.seconds:g}".encode())
+    for column in (traffic.prompt_tokens, traffic.output_tokens, traffic.arrival_s):
+        if column is not None:
+            checksum = zlib.crc32(np.round(column.astype(float), 6).tobytes(), checksum)
+    return f"{checksum:08x}"
