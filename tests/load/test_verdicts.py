@@ -25,7 +25,7 @@ from tests.support.batching_server import serve_word
 from tests.support.commands import ROOT, manifest
 from tests.support.provider import Provider
 
-SLO = SLO(first_token_s=1, token_s=0.1)
+LOOSE_SLO = SLO(first_token_s=1, token_s=0.1)
 ASKED = {"asked": "0", "asked_prompt_tokens": 2000, "asked_output_tokens": 20}
 
 
@@ -47,7 +47,7 @@ def failing(which, status, after_s=0.002, **columns):
 
 
 def at_rate(rows, **fields):
-    return judge(StageRecord(**{"arrivals": "constant", "rate": 4} | ASKED | fields), rows, SLO).figures
+    return judge(StageRecord(**{"arrivals": "constant", "rate": 4} | ASKED | fields), rows, LOOSE_SLO).figures
 
 
 N = np.arange(240)
@@ -140,7 +140,7 @@ def test_a_stage_that_a_tool_cut_off_in_overload_does_not_look_as_if_it_kept_up(
         runtime_s=np.minimum(runtime_s, 12 - arrival_s),
         status=np.where(arrival_s + runtime_s < 12, "ok", "interrupted"),
     )
-    truth, shown = (judge(StageRecord(rate=35), rows, SLO).figures for rows in (whole, cut))
+    truth, shown = (judge(StageRecord(rate=35), rows, LOOSE_SLO).figures for rows in (whole, cut))
     assert shown["overloaded"] and shown["requests_per_s"] == pytest.approx(truth["requests_per_s"], rel=0.1)
 
 
