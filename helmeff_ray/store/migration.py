@@ -133,7 +133,8 @@ def note_start(manifest: Manifest, measured: Collection[str]) -> None:
 def _complete_vllm_settings(record: TargetRecord) -> None:
     """The first release cut vLLM's limits to the grid, and did not record that. A replay copies its source's record."""
     settings, spec = record.engine_settings, stored_spec(record.settings.get("backend") or "")
-    if not settings or "sized_for" in settings or "vllm" not in ((record.environment or {}).get("versions") or {}):
+    vllm_version = ((record.environment or {}).get("versions") or {}).get("vllm")
+    if not (settings and vllm_version) or "sized_for" in settings:
         return
     if "replays" in record.settings or (isinstance(spec, EngineSpec) and "sized_for" in spec.stack_settings):
         settings.update({"sized_for": "grid", "graphed_prefill_tokens": None} | settings)
