@@ -1,6 +1,8 @@
 import contextlib
+import gc
 import importlib.util
 import os
+import pickle
 import shutil
 import subprocess
 from pathlib import Path
@@ -57,6 +59,17 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="a skipped test fails, unless it is a gpu test")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imported libraries hold a million objects, which every garbage collection would otherwise visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
     needs = {item: [mark.name for mark in item.iter_markers() if mark.name in WHY_ABSENT] for item in items}
 
@@ -83,6 +96,26 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shipped_configs_are_composed_once():
+    """Hydra takes 0.1 s for each file. Overrides, validation and a user's own files are never cached."""
+    from helmeff_ray.config.compose import compose
+
+    trees = {}
+
+    def cached(primary, overrides):
+        search_path, choice = overrides
+        if os.listdir(search_path.removeprefix("hydra.searchpath=['file://").removesuffix("']")):
+            return compose(primary, overrides)
+        if (primary, choice) not in trees:
+            trees[primary, choice] = pickle.dumps(compose(primary, overrides))
+        return pickle.loads(trees[primary, choice])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("helmeff_ray.config.compose.compose", cached)
+        yield
 
 
 @pytest.fixture(scope="session")
