@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from helmeff_ray.models.fits.denoised import fit_denoised
+from helmeff_ray.models.fits.denoised import find_floor
 from helmeff_ray.models.fits.samples import Samples, TooLittleData
 
 PROMPT, OUTPUT = np.array([(prompt, output) for prompt in (1, 512, 1536) for output in (1, 16, 64)], float).T
@@ -23,7 +23,7 @@ def requests(seed, count=96, streamed=True, prefill=first_token, queue_s=0.1, fi
 
 
 def error(samples, prefill=first_token):
-    answer = fit_denoised(samples, check=False).predict(PROMPT, OUTPUT)
+    answer = find_floor(samples, check=False).surface.predict(PROMPT, OUTPUT)
     return np.abs(answer.runtime_s / (prefill(PROMPT) + 0.02 * (OUTPUT - 1)) - 1).mean()
 
 
@@ -31,7 +31,7 @@ def error(samples, prefill=first_token):
 def test_the_floor_is_found_and_its_interval_covers_it(streamed, limit):
     truth, errors, covered = first_token(PROMPT) + 0.02 * (OUTPUT - 1), [], []
     for seed in range(25):
-        answer = fit_denoised(requests(seed, streamed=streamed), check=False).predict(PROMPT, OUTPUT)
+        answer = find_floor(requests(seed, streamed=streamed), check=False).surface.predict(PROMPT, OUTPUT)
         errors.append(np.abs(answer.runtime_s / truth - 1).mean())
         covered.append((answer.low_s <= truth) & (truth <= answer.high_s))
     assert np.median(errors) < limit and np.mean(covered) > 0.9
@@ -43,7 +43,7 @@ def test_one_impossibly_fast_request_does_not_set_the_floor(streamed, row):
     samples = requests(1, streamed=streamed)
     samples.runtime_s[row] *= 0.45
     samples.first_token_s[row] *= 0.45
-    assert error(samples) < error(requests(1, streamed=streamed)) + 0.01 and fit_denoised(samples).too_fast >= 1
+    assert error(samples) < error(requests(1, streamed=streamed)) + 0.01 and find_floor(samples).surface.too_fast >= 1
 
 
 def test_a_first_chunk_of_several_tokens_is_allowed_for():
@@ -53,7 +53,7 @@ def test_a_first_chunk_of_several_tokens_is_allowed_for():
 def test_streams_that_a_proxy_held_back_are_fitted_on_their_totals():
     samples = requests(3, streamed=False)
     samples.first_token_s[:], samples.first_chunk_tokens[:] = samples.runtime_s - 1e-3, 1
-    assert error(samples) < 0.06 and not fit_denoised(samples).streamed
+    assert error(samples) < 0.06 and not find_floor(samples).surface.streamed
 
 
 def test_a_bend_in_prefill_is_followed_where_the_data_shows_it():
@@ -61,12 +61,12 @@ def test_a_bend_in_prefill_is_followed_where_the_data_shows_it():
         return 0.05 + 3e-7 * prompt**2
 
     assert error(requests(4, prefill=curved, queue_s=0.005), curved) < 0.02
-    assert len(fit_denoised(requests(4)).prompt_tokens) == 2
+    assert len(find_floor(requests(4)).surface.prompt_tokens) == 2
 
 
 def test_a_few_requests_give_no_number():
     with pytest.raises(TooLittleData):
-        fit_denoised(requests(0, count=4))
+        find_floor(requests(0, count=4))
 
 
 @pytest.mark.parametrize("streamed", [True, False])
@@ -78,6 +78,6 @@ def test_the_interval_ends_at_or_below_each_cells_median(seed, streamed):
     first = 0.02 + 5e-5 * prompt + chance.exponential(0.02, len(prompt))
     runtime, hidden = first + 0.01 * (output - 1), 1 if streamed else np.nan
     samples = Samples(prompt, output, runtime, first * hidden, np.ones(len(first)) * hidden)
-    answer = fit_denoised(samples, check=False).predict(PROMPT, OUTPUT)
+    answer = find_floor(samples, check=False).surface.predict(PROMPT, OUTPUT)
     assert (answer.high_s <= np.median(runtime.reshape(9, -1), axis=0) + 1e-12).all()
     assert (answer.margin_s < 0.1).all()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from helmeff_ray.models.fits.denoised import fit_denoised
+from helmeff_ray.models.fits.denoised import find_floor
 from helmeff_ray.models.fits.samples import Samples
 from helmeff_ray.models.fits.service import variance_of
 
@@ -14,6 +14,6 @@ def one_token_replies(runtime_s):
 
 
 def test_contention_is_the_share_of_time_above_the_floor():
-    surface = fit_denoised(one_token_replies(np.full(10, 2.0)))
+    surface = find_floor(one_token_replies(np.full(10, 2.0))).surface
     variance = variance_of(one_token_replies(np.linspace(2, 6, 101)), surface)
     assert variance.model_dump() == pytest.approx({"median_ratio": 2.0, "p95_ratio": 2.9, "contention": 0.5})
