@@ -25,15 +25,26 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+@pytest.fixture(scope="module")
+def h200(tmp_path_factory):
+    """One copy for all pages, so that the first calibration of its server is stored for the others."""
+    return shutil.copytree(ROOT / "results/h200", tmp_path_factory.mktemp("manual") / "h200")
+
+
 @pytest.fixture
-def beside_the_example(tmp_path, monkeypatch):
-    for name in ("example", "h200"):
-        shutil.copytree(ROOT / "results" / name, tmp_path / "results" / name)
+def beside_the_example(h200, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "results/example", tmp_path / "results/example")
+    (tmp_path / "results/h200").symlink_to(h200)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "results/example"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
+def case_of(page):
+    searches_for_a_capacity = "helmeff capacity" in "".join(blocks(page, "sh"))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if searches_for_a_capacity else [])
+
+
+@pytest.mark.parametrize("page", [case_of(page) for page in PAGES if blocks(page, "sh")])
 def test_commands_that_can_run_here_do(cli, beside_the_example, page):
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("helmeff "):

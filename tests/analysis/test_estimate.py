@@ -152,6 +152,7 @@ def test_left_out_architectures_of_the_h200_runs(reference, tmp_path):
     assert np.mean(inside) > 0.9 and np.median(margins) < 0.25
 
 
+@pytest.mark.slow
 def test_plan_times_a_sweep_from_an_earlier_run_or_a_datasheet(cli, a100):
     words = ["plan", "+sweep=helm", "model=[paper_openai_davinci,paper_mt_nlg,llama3_1_8b]", "--from", a100]
     words.append("engine.cuda_graphs=false")  # As the paper measured.
@@ -176,6 +177,7 @@ def test_utilization_of_a_known_stack(cli, run):
     assert "of peak bandwidth" in cli("utilization", run).out
 
 
+@pytest.mark.slow
 def test_the_true_hardware_is_never_ruled_out(a100):
     true_counts = {row["target"]: row["tp"] for row in helmeff_ray.utilization(a100).to_pylist()}
     rows = [row for row in helmeff_ray.hardware(a100).to_pylist() if row["accelerator"] == "A100"]

@@ -9,7 +9,10 @@ from tests.support.commands import rows, timed
 SMALL = ["cluster.executor=local", "sampling=fixed", "grid.prompt_tokens=[8,64]", "sampling.repeats=3"]
 
 
-@pytest.mark.parametrize("message", ["max_tokens must be at least 16", "Try again with higher max_tokens"])
+@pytest.mark.parametrize(
+    "message",
+    ["max_tokens must be at least 16", pytest.param("Try again with higher max_tokens", marks=pytest.mark.slow)],
+)
 def test_cells_below_the_least_cap_are_measured_at_it_also_after_a_resume(cli, provider, tmp_path, message):
     provider.always = lambda body: body["max_tokens"] < 16 and {"status": 400, "message": message}
     words = provider.words(*SMALL, "grid.output_tokens=[2,8,32]", f"run_dir={tmp_path}")

@@ -61,6 +61,7 @@ def gemini(provider, prompt, stream):
     return reply.usage_metadata.candidates_token_count
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ def everything(run, *results):
     return f"{results} {rows(run)} {[path.read_bytes() for path in run.rglob('*') if path.is_file()]}"
 
 
+@pytest.mark.slow
 def test_references_are_kept_and_only_the_server_gets_the_value(cli, provider, tmp_path):
     provider.faults.append({"status": 500, "message": f"Who is {SECRET}?"})
     words = provider.words(

@@ -12,6 +12,7 @@ from tests.support.provider import Provider
 KEY = "sk-test-4f9a0c1d2e3b"
 
 
+@pytest.mark.slow
 def test_tls_is_verified_and_a_private_authority_can_be_trusted(tmp_path, monkeypatch):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)
@@ -65,6 +66,7 @@ def test_mistakes_are_named_without_repeating_a_secret(cli, provider, word, caus
     assert result.code == 2 and cause in result.err and KEY not in result.err
 
 
+@pytest.mark.slow
 def test_full_lists_its_endpoints_as_skipped_until_there_is_a_key_and_a_budget(cli, monkeypatch):
     def endpoints(*words):
         rows = cli("plan", "+sweep=full", *words, "--format", "json").json

@@ -280,6 +280,7 @@ CATALOG = {entry["architecture"]["model_type"]: entry["architecture"] for entry 
 SHALLOW = {"n_layer": 2, "num_hidden_layers": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [*CATALOG.values(), FAMILIES["window"], T5], ids=[*CATALOG, "window", "t5"])
 @torch.inference_mode()
 def test_no_catalog_family_reads_a_value_or_copies_from_the_host(architecture, monkeypatch):

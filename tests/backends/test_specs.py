@@ -51,6 +51,7 @@ SPEC = DialectSpec("parley", Parley(), route="/parley", least_output_tokens=3)
 """
 
 
+@pytest.mark.slow
 def test_a_new_engine_or_dialect_is_one_module_and_one_line(tmp_path):
     package = shutil.copytree(ROOT / "helmeff_ray", tmp_path / "helmeff_ray")
     shutil.copytree(ROOT / "conf", tmp_path / "conf")

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from helmeff_ray.backends.model_files import checked_config
+from helmeff_ray.backends.protocol import Seat
+from helmeff_ray.backends.transformers.backend import TransformersBackend
 from helmeff_ray.errors import InputError
 from helmeff_ray.targets.assets.tokenizers import load_tokenizer
 from tests.support.engines import GPT, LLAMA, T5, Ranks, make_target
@@ -18,6 +20,7 @@ def library_tokens(worker, prompts, count):
     return output[:, -count:].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_id", PRETRAINED)
 def test_greedy_tokens_equal_the_librarys_own(model_id):
     prompts = [load_tokenizer(model_id).encode(TEXT)]
@@ -47,19 +50,14 @@ def test_vllm_gives_the_same_greedy_tokens():
     assert answers[0] == answers[1]
 
 
-def _fed_lengths(worker):
-    lengths = []
-    embedding = worker.backend.model.get_decoder().get_input_embeddings()
-    hook = embedding.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
-    worker.backend.generate([[5] * 10], 4, 1)
-    hook.remove()
-    return lengths
-
-
 @pytest.mark.parametrize("architecture", [GPT, T5], ids=["causal", "encoder-decoder"])
 def test_decode_steps_feed_one_token_each(architecture):
-    with Ranks(make_target(architecture=architecture)) as engine:
-        assert engine.call(_fed_lengths)[-3:] == [1, 1, 1]
+    target = make_target(architecture=architecture, dtype="float32")
+    backend, lengths = TransformersBackend(target, Seat(device="cpu")), []
+    embedding = backend.model.get_decoder().get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
+    backend.generate([[5] * 10], 4, 1)
+    assert lengths[-3:] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

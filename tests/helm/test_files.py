@@ -23,6 +23,7 @@ def run(tmp_path_factory):
     return run_of(tmp_path_factory.mktemp("helm") / "run", *tables, device="A100")
 
 
+@pytest.mark.slow
 def test_the_twelve_published_entries_come_out_exactly(cli, a100, reference, tmp_path):
     run = shutil.copytree(a100, tmp_path / "run")
     assert "no intervals" in cli("fit", run, "--method", "helm").out
@@ -33,6 +34,7 @@ def test_the_twelve_published_entries_come_out_exactly(cli, a100, reference, tmp
     assert len(shared) == 12 and {name: ours[name] for name in shared} == {name: published[name] for name in shared}
 
 
+@pytest.mark.slow
 def test_published_models_are_imported_and_compared_with_ours(cli, a100, reference, tmp_path):
     assert cli("import", reference / "helm/efficiency_data", "--out", tmp_path).code == 0
     request = {"prompt_tokens": 2, "output_tokens": 1}
@@ -165,6 +167,7 @@ def test_the_mmlu_schema_gives_57_subjects_and_their_aggregate(cli, run, referen
     assert (whole["medium"]["on_frontier"], whole["large"]["on_frontier"]) == (True, None)
 
 
+@pytest.mark.slow
 def test_real_run_folders(cli, a100, reference):
     words = ["predict", a100, "--target", "gpt2", "--workload", reference / "helm/runs", "--by", "scenario"]
     result = cli(*words, "--format", "json")
@@ -189,6 +192,7 @@ def test_a_truncated_foreign_or_missing_file_is_named(cli, run, tmp_path, file, 
     assert result.code == 2 and file in result.err
 
 
+@pytest.mark.slow
 def test_training_footprints_are_helms(cli, a100, reference):
     published = json.loads((reference / "helm/efficiency_data/training_efficiency.json").read_text())
     planned = cli("plan", "model=[opt_175b,bloom_176b,paper_mt_nlg]", "--format", "json").json

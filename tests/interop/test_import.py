@@ -90,6 +90,7 @@ def test_csv_keeps_text_as_text_and_comes_back_whole(cli, tmp_path):
     assert helmeff_ray.fit(tmp_path / "again")["output_token_s"] == helmeff_ray.fit(run)["output_token_s"]
 
 
+@pytest.mark.slow
 def test_the_papers_logs_give_whole_models_under_helms_names(cli, reference, tmp_path):
     result = cli("import", reference / "helm-efficiency/logs/a100", "--out", tmp_path)
     assert "mt_nlg: it ran 35 of the model's 105 layers" in result.err

@@ -202,6 +202,7 @@ def test_no_row_is_dropped_or_guessed_silently(read, content, cause):
         read(content)
 
 
+@pytest.mark.slow
 def test_azures_trace_as_published(cli, a100, reference):
     trace = reference / "traces/AzureLLMInferenceTrace_conv.csv"
     (row,) = cli("predict", a100, "--target", "gptj_6b", "--workload", trace, "--format", "json").json

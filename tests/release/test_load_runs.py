@@ -63,6 +63,7 @@ def test_a_load_test_answers_the_same_and_goes_on_with_only_its_new_stage(cli, t
     assert len(provider.seen) == 2 + 5
 
 
+@pytest.mark.slow
 def test_a_probe_answers_the_same_and_is_resumed_without_a_request(cli, tmp_path):
     with Provider() as provider:
         run = behind(provider, "probe", tmp_path)

@@ -51,7 +51,6 @@ def test_a_stored_folder_opens_whole(cli, tmp_path, name):
     assert rows(run) == stored
 
 
-@pytest.mark.usefixtures("shared_ray")
 @pytest.mark.cluster
 def test_a_run_that_stopped_halfway_finishes(cli, tmp_path):
     run = on_this_machine("halfway", tmp_path)
@@ -59,14 +58,13 @@ def test_a_run_that_stopped_halfway_finishes(cli, tmp_path):
     assert_grew(run, "halfway", 120)
 
 
-@pytest.mark.usefixtures("shared_ray")
 def test_an_api_run_goes_on_with_its_spending(cli, tmp_path):
     run = folders.copy_of("api", tmp_path)
     with Provider() as provider:
         with folders.edited_manifest(run) as stored:
             stored["targets"]["api"]["settings"]["url"] = provider.url
             stored["targets"]["api"]["environment"]["device"] = provider.origin.removeprefix("http://")
-        words = [*folders.api_words(provider), "sampling.repeats=4", f"run_dir={run}"]
+        words = [*folders.api_words(provider), "sampling.repeats=4", "cluster.executor=local", f"run_dir={run}"]
         assert cli(*words, f"budget.requests={ANSWERS['api']['rows']}").code == 0 and not provider.seen
         assert cli(*words).code == 0
     # Its three bursts of two in each cell are kept, are not continued, and stay out of the fit.

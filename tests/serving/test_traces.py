@@ -77,6 +77,7 @@ def test_requests_that_no_server_is_fast_enough_for(probe_run):
     assert row["max_rate"] and row["replicas"] is None and "even on idle servers" in row["problem"]
 
 
+@pytest.mark.slow
 def test_hourly_counts_are_sized_for_their_peak_and_an_api_is_billed_for_their_mean(cli, probe_run, tmp_path):
     lines = [f"2026-03-05 0{hour}:00,1000,600,20,{count}" for hour, count in enumerate([360, 2880, 360, 720])]
     (tmp_path / "day.csv").write_text("\n".join(["timestamp,isl,cached_tokens,osl,requests", *lines]))

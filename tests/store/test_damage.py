@@ -116,6 +116,7 @@ def killed_at(step, patch):
         patch.setattr(os, name, until_killed(getattr(os, name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_kill_at_any_step_of_adding_and_compacting_loses_and_doubles_nothing(tmp_path, monkeypatch, can_exchange):
     if not can_exchange:

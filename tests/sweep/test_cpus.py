@@ -10,7 +10,9 @@ from tests.support.commands import helmeff, manifest, rows
 ONE_CPU = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
 
 
-@pytest.mark.parametrize("executor", ["local", pytest.param("ray", marks=pytest.mark.cluster)])
+@pytest.mark.parametrize(
+    "executor", [pytest.param("local", marks=pytest.mark.slow), pytest.param("ray", marks=pytest.mark.cluster)]
+)
 def test_a_worker_that_is_bound_to_fewer_cpus_does_not_measure(tmp_path, executor):
     words = [*stand_in.only(), f"cluster.executor={executor}", "cluster.cpus_per_worker=2", f"run_dir={tmp_path}"]
     result = helmeff(*words, prefix=ONE_CPU)

@@ -46,6 +46,7 @@ def test_a_ray_that_cannot_start_points_to_it(tmp_path):
     assert "helmeff_ray/" not in result.err
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_or_hangs_is_replaced(cli, tmp_path):
     run, notes = tmp_path / "run", tmp_path / "notes"
     stand_in.inject(notes, "die", after=3)

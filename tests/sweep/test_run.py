@@ -33,6 +33,7 @@ def test_a_sweep_stores_every_attempt_and_recovers_the_cost_model(cli, tmp_path)
     assert answer["low_s"] < answer["runtime_s"] < answer["high_s"] and not answer["extrapolated"]
 
 
+@pytest.mark.slow
 def test_a_resume_adds_only_what_is_missing_and_refuses_anything_else(cli, tmp_path):
     run, notes = tmp_path / "run", tmp_path / "notes"
     words = [*stand_in.only(sleep=False, folder=notes), f"run_dir={run}"]

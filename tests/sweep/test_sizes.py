@@ -181,6 +181,7 @@ def test_an_unknown_gpu_is_not_planned_as_another(cli):
     assert plan(cli, "model=llama3_1_70b", "cluster.accelerator=A100", "slurm.gpu_type=a100_40").json[0]["gpus"] == 4
 
 
+@pytest.mark.slow
 def test_estimate_takes_several_widths_and_refuses_what_it_has_no_term_for(cli, a100):
     request = ["--from", a100, "--prompt-tokens", 512, "--output-tokens", 33, "--format", "json"]
     rows = cli("estimate", *request, "--arch", "llama4_scout", "--tp", "2,4", "--tp", 8).json
