@@ -18,13 +18,13 @@ from helmeff_ray.store.run import Run
 GRID = ["grid.prompt_tokens=[8,16,32,48,64,96,128,192]", "grid.output_tokens=[1,2,4,8,16]", "sampling.repeats=10"]
 
 
-def main(words):
+def main(overrides):
     answers, seconds, cells = {"fixed": [], "adaptive": []}, {"fixed": [], "adaptive": []}, None
     for seed, policy in enumerate(["fixed", "adaptive", "adaptive", "fixed", "adaptive", "adaptive", "fixed"]):
         with tempfile.TemporaryDirectory() as folder:
             run = Path(folder)
             helmeff_ray.run(
-                *GRID, "cluster.executor=local", *words, f"sampling={policy}", f"seed={seed}", f"run_dir={run}"
+                *GRID, "cluster.executor=local", *overrides, f"sampling={policy}", f"seed={seed}", f"run_dir={run}"
             )
             trials, (model,) = Run.open(run).trials(), fit_run(Run.open(run))
         if cells is None:

@@ -67,14 +67,14 @@ def h200():
 
 
 def measured_rate(stages, limit_s):
-    """Where the 95th percentile of the time per token crosses the limit, if two stages lie on either side."""
+    """Where the 95th percentile of TPOT crosses the SLO, if two stages lie on either side."""
     rates, times = np.array([(stage.rate, stage.summary["token_p95_s"]) for stage in stages]).T
-    # One over the time per token falls about linearly with the rate.
+    # One over TPOT falls about linearly with the rate.
     return float(np.interp(-1 / limit_s, -1 / times, rates)) if times[0] < limit_s < times[-1] else None
 
 
 def h100_errors(triple):
-    """Of the latencies and of the highest rates on the other 13 shapes; and whether each rate's interval holds."""
+    """Return the errors in latency and in highest rate on the other 13 shapes, and each rate interval's coverage."""
     shapes = load_data.h100()
     stages = {f"{shape} {index}": stage for shape in triple for index, stage in enumerate(shapes.pop(shape))}
     calibration = calibrate(record_of(stages), None)

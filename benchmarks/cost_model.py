@@ -105,22 +105,22 @@ def gate(folder):
         print(f"simulated, {factor - 1:+.0%} with --fail-above {limit}: flagged in {count / 2:.1f}% of 200 runs")
 
 
-def cost_of(*words):
-    began, process = time.perf_counter(), start(*words)
+def cost_of(*arguments):
+    began, process = time.perf_counter(), start(*arguments)
     peak, result = peak_memory_mib(process), finish(process)
     assert result.code == 0, result.err
     return f"{time.perf_counter() - began:.1f} s, {peak:.0f} MiB"
 
 
 def scale(folder):
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for count in (100_000, 1_000_000):
         samples = known.grid_samples(0, repeats=count // 70, prompts=HELM_PROMPTS, outputs=HELM_OUTPUTS)
         run = known.run_of(folder / str(count), known.table_of(samples), device="A100")
         print(f"{count:,} trials: fit {cost_of('fit', run)}; report {cost_of('report', run)}, ", end="")
         print(f"{(run / 'report.html').stat().st_size / 1e6:.1f} MB")
     for count in (1_000_000, 10_000_000):
-        lengths = {"prompt_tokens": chance.integers(1, 8000, count), "output_tokens": chance.integers(1, 1000, count)}
+        lengths = {"prompt_tokens": rng.integers(1, 8000, count), "output_tokens": rng.integers(1, 1000, count)}
         pyarrow.csv.write_csv(pa.table(lengths), folder / "workload.csv")
         del lengths
         print(f"{count:,} requests: predict {cost_of('predict', run, '--workload', folder / 'workload.csv')}")

@@ -30,10 +30,10 @@ KINDS = {
     "curved": {"first_token_s": curved},
     "flushed": {"flush_tokens": 20, "joined": True},
     "silent": {"silent_tokens": 1},
-    "modes": {"replica": lambda number, chance: chance.choice([1.0, 1.6])},
-    "changed": {"replica": lambda number, chance: 1.0 if number < 60 else 1.4},
+    "modes": {"replica": lambda number, rng: rng.choice([1.0, 1.6])},
+    "changed": {"replica": lambda number, rng: 1.0 if number < 60 else 1.4},
     "renamed": {
-        "replica": lambda number, chance: 0.7 if number < 15 else 1.0,
+        "replica": lambda number, rng: 0.7 if number < 15 else 1.0,
         "name": lambda number: "m-mini" if number < 15 else "m",
     },
 }
@@ -45,7 +45,7 @@ def endpoints():
     """By name, a function that draws one request's noise."""
     limits = [LONGEST_QUEUE_S, MOST_SLOW_DOWN]
     return {
-        name: lambda chance, draws=draws: np.minimum(chance.choice(draws), limits)
+        name: lambda rng, draws=draws: np.minimum(rng.choice(draws), limits)
         for name, draws in reference.endpoint_noise().items()
     }
 
@@ -79,15 +79,15 @@ def in_virtual_time(kind, seeds, imported, totals=False):
         report(f"{kind}, {where}", scores, requests)
 
 
-def on_loopback(seed, method, *words):
+def on_loopback(seed, method, *overrides):
     with contextlib.ExitStack() as stack:
         run, providers = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
         for index, (name, noise) in enumerate(endpoints().items()):
-            chance = np.random.default_rng([seed, index])
-            server = Provider(0.2, 1e-4, 0.02, noise=lambda chance=chance, noise=noise: noise(chance))
+            rng = np.random.default_rng([seed, index])
+            server = Provider(0.2, 1e-4, 0.02, noise=lambda rng=rng, noise=noise: noise(rng))
             providers[name] = stack.enter_context(server)
         entries = [word for name, provider in providers.items() for word in provider.words(name=name)[1:]]
-        helmeff_ray.run("+sweep=api", "~model.api", *entries, *words, f"run_dir={run}")
+        helmeff_ray.run("+sweep=api", "~model.api", *entries, *overrides, f"run_dir={run}")
         scores = {
             model.target: [score(model, providers[model.target].runtime_s)] for model in fit_run(Run.open(run), method)
         }

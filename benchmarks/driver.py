@@ -23,9 +23,9 @@ def busy():
     print(f"device busy with 10 ms trials: {share:.1%} of the wall time (target 95%)")
 
 
-def seconds_of(*words):
+def seconds_of(*arguments):
     began = time.perf_counter()
-    assert helmeff(*words).code == 0
+    assert helmeff(*arguments).code == 0
     return time.perf_counter() - began
 
 

@@ -99,8 +99,8 @@ def here(folder):
         }
         model = [f"model.l{layers * deeper}_h{hidden}.architecture.{key}={value}" for key, value in fields.items()]
         grid = [f"grid.prompt_tokens={prompts}", "grid.output_tokens=[1,8]", "sampling.repeats=4"]
-        words = ["~model.distilgpt2", *model, *grid, f"run_dir={folder}/{index}"]
-        helmeff_ray.run(*words, "cluster.executor=local")
+        overrides = ["~model.distilgpt2", *model, *grid, f"run_dir={folder}/{index}"]
+        helmeff_ray.run(*overrides, "cluster.executor=local")
     show(f"measured on {machine.gpu or machine.cpu}", sorted(folder.iterdir()))
 
 

@@ -28,56 +28,56 @@ def cells_of(batches):
     return np.array(list(itertools.product(known.PROMPTS, known.OUTPUTS, batches)))
 
 
-def scattered(cells, chance):
-    return chance.permutation(len(cells)) < len(cells) / 4
+def scattered(cells, rng):
+    return rng.permutation(len(cells)) < len(cells) / 4
 
 
 # Each case: the batch sizes of its grid, which cells change, and by what factor.
 CASES = {
-    "unchanged": ((1,), lambda cells, chance: cells[:, 0] < 0, 1),
-    "unchanged, four batch sizes": (BATCHES, lambda cells, chance: cells[:, 0] < 0, 1),
-    "long prompts 10% faster": ((1,), lambda cells, chance: cells[:, 0] == 1024, 1 / SLOW_DOWN),
-    "long prompts 10% slower": ((1,), lambda cells, chance: cells[:, 0] == 1024, SLOW_DOWN),
-    "one output length 10% slower": ((1,), lambda cells, chance: cells[:, 1] == 8, SLOW_DOWN),
-    "one batch size 10% slower": (BATCHES, lambda cells, chance: cells[:, 2] == 4, SLOW_DOWN),
+    "unchanged": ((1,), lambda cells, rng: cells[:, 0] < 0, 1),
+    "unchanged, four batch sizes": (BATCHES, lambda cells, rng: cells[:, 0] < 0, 1),
+    "long prompts 10% faster": ((1,), lambda cells, rng: cells[:, 0] == 1024, 1 / SLOW_DOWN),
+    "long prompts 10% slower": ((1,), lambda cells, rng: cells[:, 0] == 1024, SLOW_DOWN),
+    "one output length 10% slower": ((1,), lambda cells, rng: cells[:, 1] == 8, SLOW_DOWN),
+    "one batch size 10% slower": (BATCHES, lambda cells, rng: cells[:, 2] == 4, SLOW_DOWN),
     "scattered cells 10% slower": ((1,), scattered, SLOW_DOWN),
-    "all cells 10% slower": ((1,), lambda cells, chance: cells[:, 0] > 0, SLOW_DOWN),
-    "all cells 20% slower": ((1,), lambda cells, chance: cells[:, 0] > 0, 1.2),
+    "all cells 10% slower": ((1,), lambda cells, rng: cells[:, 0] > 0, SLOW_DOWN),
+    "all cells 20% slower": ((1,), lambda cells, rng: cells[:, 0] > 0, 1.2),
 }
 
 
-def simulate(out, chance, cells, factors=1, style="idealized", drift=DRIFT):
+def simulate(out, rng, cells, factors=1, style="idealized", drift=DRIFT):
     """A run folder. An adaptive run has the grid's corners and half of its other cells, with unequal repeats."""
     repeats = np.full(len(cells), 10 if style == "denoised" else 5)
     if style == "adaptive":
         corner = np.isin(cells[:, 0], [16, 1024]) & np.isin(cells[:, 1], [1, 64])
-        repeats = chance.integers(3, 9, len(cells)) * (corner | (chance.random(len(cells)) < 0.5))
-    rows = chance.permutation(np.repeat(np.arange(len(cells)), repeats))
+        repeats = rng.integers(3, 9, len(cells)) * (corner | (rng.random(len(cells)) < 0.5))
+    rows = rng.permutation(np.repeat(np.arange(len(cells)), repeats))
     prompt, output, batch = cells[rows].T
-    seconds = (known.truth(*cells.T) * factors)[rows] * chance.lognormal(0, drift)
+    seconds = (known.truth(*cells.T) * factors)[rows] * rng.lognormal(0, drift)
     if style == "denoised":
         # Some runs meet three times the queue of others.
-        load = chance.uniform(0.5, 1.5)
-        waits = chance.exponential(0.02 * load, len(rows))
-        seconds = seconds * (1 + chance.exponential(0.03 * load, len(rows))) + waits
+        load = rng.uniform(0.5, 1.5)
+        waits = rng.exponential(0.02 * load, len(rows))
+        seconds = seconds * (1 + rng.exponential(0.03 * load, len(rows))) + waits
     else:
-        seconds = seconds * chance.lognormal(0, NOISE, len(rows))
+        seconds = seconds * rng.lognormal(0, NOISE, len(rows))
     columns = {"prompt_tokens": prompt, "output_tokens": output, "batch_size": batch, "runtime_s": seconds}
     table = pa.table(columns | {"target": ["m"] * len(rows)})
     return known.run_of(out, table, kind="denoised" if style == "denoised" else "idealized")
 
 
 def flagged_cases(folder, seed, style):
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     baselines = {}
     for index, (case, (batches, choose, factor)) in enumerate(CASES.items()):
         if style == "denoised" and batches == BATCHES:
             continue
         cells = cells_of(batches)
         if batches not in baselines:
-            runs = [simulate(folder / f"base{index}-{run}", chance, cells, style=style) for run in range(BASELINES)]
+            runs = [simulate(folder / f"base{index}-{run}", rng, cells, style=style) for run in range(BASELINES)]
             baselines[batches] = [targets_to_compare(Run.open(run)) for run in runs]
-        new = simulate(folder / f"new{index}", chance, cells, np.where(choose(cells, chance), factor, 1), style)
+        new = simulate(folder / f"new{index}", rng, cells, np.where(choose(cells, rng), factor, 1), style)
         # As `compare` does, without reading the baselines again for each case.
         for limit in (LIMIT, 0) if factor == 1 else (LIMIT,):
             comparison = compare_runs(baselines[batches], targets_to_compare(Run.open(new)), limit, is_same_model)

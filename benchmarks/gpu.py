@@ -41,15 +41,15 @@ TOY_BACKENDS = BACKENDS | {
 }
 TOY_MODEL = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 2}
 TOY_MODEL |= {"intermediate_size": 128, "vocab_size": 256, "max_position_embeddings": 2 * CONTEXT}
-TOY_WORDS = ["grid.prompt_tokens=[16,32]", "grid.output_tokens=[1,16]", "sampling.repeats=3"]
-TOY_WORDS += ["cluster.executor=local", "cluster.device=cpu"]
+TOY_OVERRIDES = ["grid.prompt_tokens=[16,32]", "grid.output_tokens=[1,16]", "sampling.repeats=3"]
+TOY_OVERRIDES += ["cluster.executor=local", "cluster.device=cpu"]
 TOY_BYTES_PER_S = 5e8
 
 
 class Sweeps:
-    def __init__(self, folder, toy, words):
+    def __init__(self, folder, toy, overrides):
         self._folder, self._toy, self._count = Path(folder), toy, 0
-        self._words = [*TOY_WORDS, *words] if toy else words
+        self._overrides = [*TOY_OVERRIDES, *overrides] if toy else overrides
 
     def gptj(self):
         return self._toy_model("known") if self._toy else ["+sweep=helm", "model=paper_gptj_6b"]
@@ -62,14 +62,14 @@ class Sweeps:
         fields = [f"model.toy.architecture.{name}={value}" for name, value in TOY_MODEL.items()]
         return ["+sweep=helm", "~model.smollm2_135m", f"model.toy.backend={TOY_BACKENDS[backend]}", *fields]
 
-    def cells(self, *words):
-        return grid_cells(load_config([*words, *self._words]).grid)
+    def cells(self, *overrides):
+        return grid_cells(load_config([*overrides, *self._overrides]).grid)
 
-    def run(self, *words):
+    def run(self, *overrides):
         """The cost model, and the record of its load."""
         self._count += 1
         run_dir = self._folder / str(self._count)
-        (outcome, *_) = helmeff_ray.run(*words, *self._words, f"run_dir={run_dir}").to_pylist()
+        (outcome, *_) = helmeff_ray.run(*overrides, *self._overrides, f"run_dir={run_dir}").to_pylist()
         if outcome["state"] != "done":
             sys.exit(f"{outcome['target']}: {outcome['error']}")
         (model,) = load_models(Run.open(run_dir))
@@ -77,9 +77,9 @@ class Sweeps:
             print(f"{model.target} on {model.backend}: {model.caveat}")
         return model, Run.open(run_dir).manifest.targets[model.target].loads[-1]
 
-    def decode(self, *words):
+    def decode(self, *overrides):
         """The cost model, and its TPOT."""
-        model, _ = self.run(*words, *DECODE)
+        model, _ = self.run(*overrides, *DECODE)
         token_time = model.token_time(CONTEXT)
         if token_time is None:
             sys.exit(f"{model.target} on {model.backend} has no TPOT: {model.problem or 'its timings are too noisy'}")
@@ -153,7 +153,7 @@ def agreement(sweeps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true")
-    parser.add_argument("words", nargs="*")
+    parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     if not options.toy and this_machine().gpu is None:
         sys.exit("This benchmark needs an NVIDIA GPU.")
@@ -169,7 +169,7 @@ def main():
         print("These figures are of toy models on the CPU, and say nothing about a GPU.")
     logging.disable()
     with tempfile.TemporaryDirectory() as folder:
-        sweeps = Sweeps(folder, options.toy, options.words)
+        sweeps = Sweeps(folder, options.toy, options.overrides)
         for benchmark in (decode_against_the_floor_and_a_busy_host, decode_against_vllm, agreement):
             benchmark(sweeps)
 

@@ -1,4 +1,4 @@
-"""Whether the idealized fit's intervals are as wide as the doubt and no wider.
+"""Whether the idealized fit's intervals are as wide as the uncertainty and no wider.
 
 python -m benchmarks.intervals [steady] [padding] [batches] [wander] [context] [tied] [real]
 
@@ -77,7 +77,7 @@ def _policy(adaptive: bool) -> str:
 
 
 def _score_against(fitted: Samples, truth: Samples, score: Score) -> None:
-    """The truth is itself measured, so its own noise and wander count against the interval."""
+    """The truth is itself measured, so its own noise and drift count against the interval."""
     try:
         surface = fit_idealized(fitted)
     except TooLittleData:

@@ -31,7 +31,7 @@ VLLM = Path(sys.executable).with_name("vllm")
 FIGURES = [f"{name}_p{percent}_s" for name in ("first_token", "token") for percent in (50, 95)]
 
 
-def words(url, folder, *more):
+def overrides(url, folder, *more):
     lengths = [f"grid.prompt_tokens={PROMPT}", f"grid.output_tokens={OUTPUT}"]
     endpoint = [f"model.api.url={url}/completions", "model.api.id=m"]
     return ["+sweep=load", *endpoint, *lengths, "cluster.executor=local", f"run_dir={folder}", *more]
@@ -42,7 +42,9 @@ def accuracy():
     known = batching_server.Behaviour(step_s=0.02, prefill_token_s=2e-4, sequence_s=1e-3, max_sequences=8)
     for rate, seconds in ((6, 180), (14, 40)):
         with batching_server.running(known) as url, tempfile.TemporaryDirectory() as folder:
-            (row,) = helmeff_ray.run(*words(url, folder, f"load.rate={rate}", f"load.seconds={seconds}")).to_pylist()
+            (row,) = helmeff_ray.run(
+                *overrides(url, folder, f"load.rate={rate}", f"load.seconds={seconds}")
+            ).to_pylist()
             rows = pyarrow.dataset.dataset(Path(folder, "load")).to_table().sort_by("arrival_s").to_pydict()
         requests = rows["arrival_s"], rows["prompt_tokens"], rows["output_tokens"]
         first, whole = map(np.array, batching_server.true_times(known, *requests))
@@ -59,12 +61,12 @@ def memory():
         with light_server() as (url, _), tempfile.TemporaryDirectory() as folder:
             # Short replies, so that one client keeps up and no backlog is counted.
             stage = ["load.rate=800", f"load.seconds={count / 800}", "load.clients=1", "grid.output_tokens=2"]
-            driver = start(*words(url, folder, *stage))
+            driver = start(*overrides(url, folder, *stage))
             watched, peaks = psutil.Process(driver.pid), {}
             while driver.poll() is None:
                 with contextlib.suppress(psutil.Error):
                     clients = sum(client.memory_info().rss for client in watched.children())
-                    phase = "while it plays" if clients else "in the closing summary and report"
+                    phase = "while it runs" if clients else "in the closing summary and report"
                     peaks[phase] = max(peaks.get(phase, 0), watched.memory_info().rss + clients)
                 time.sleep(0.05)
             driver.communicate()
@@ -73,7 +75,7 @@ def memory():
 
 def _ours(url, folder, rate, count):
     stage = [f"load.rate={rate}", f"load.seconds={count / rate}", "load.arrivals=constant", "load.clients=1"]
-    call(" ".join([*HELMEFF, *words(url, "run", *stage)]), folder)
+    call(" ".join([*HELMEFF, *overrides(url, "run", *stage)]), folder)
 
 
 def _vllm_bench_serve(url, folder, rate, count, model_folder="TOKENIZER"):
@@ -117,7 +119,7 @@ def _share_on_time(client, rate, seconds=4):
 
 
 def _highest_rate_held(client):
-    """It rises by a quarter each time, until three tries in a row miss."""
+    """It rises by a quarter each time, until three tries in a row fail."""
     held, rate = 0, 50
     while any(_share_on_time(client, rate) >= 0.99 for _ in range(3)):
         held, rate = rate, round(rate * 1.25)
@@ -148,7 +150,7 @@ def vllm(rate=3, count=60, rounds=4):
             for _ in range(rounds):
                 with tempfile.TemporaryDirectory() as folder:
                     stage = [f"load.rate={rate}", f"load.seconds={count / rate}", "load.arrivals=constant"]
-                    (row,) = helmeff_ray.run(*words(f"{origin}/v1", f"{folder}/run", *stage)).to_pylist()
+                    (row,) = helmeff_ray.run(*overrides(f"{origin}/v1", f"{folder}/run", *stage)).to_pylist()
                     found["ours"].append([1000 * row[name] for name in FIGURES])
                     _vllm_bench_serve(origin, folder, rate, count)
                     theirs = json.loads(Path(folder, "out.json").read_text())

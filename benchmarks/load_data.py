@@ -71,7 +71,7 @@ def h100():
 
 
 def overloaded_run(folder):
-    """Its rows, and the limits that it states."""
+    """Return the run's rows, and the server limits that it states."""
     lines = [json.loads(line) for line in (folder / "requests.jsonl").read_text().splitlines()]
     start = min(line["queued_ts"] for line in lines)
     rows = [

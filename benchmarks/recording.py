@@ -22,13 +22,13 @@ SWEEPS = [
 
 
 def main():
-    for words in SWEEPS:
-        played = play(*words)
+    for overrides in SWEEPS:
+        played = play(*overrides)
         ratio = played.recorded / played.distinct
-        print(" ".join(words))
+        print(" ".join(overrides))
         print(f"  {played.recorded:,} graphs for {played.distinct:,} distinct steps (planned: {played.planned:,})")
         print(f"  ratio {ratio:.2f} (target {LIMIT} or less){'' if ratio <= LIMIT else ', MISSED'}")
-        if "sampling=adaptive" not in words:
+        if "sampling=adaptive" not in overrides:
             shares = [abs(share) for share in drift_reaching_cells(played.trials).values()]
             print(f"  a steady drift moves a cell by {sum(shares) / len(shares):.1%} of it, {max(shares):.0%} at most")
 

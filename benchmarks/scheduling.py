@@ -23,19 +23,19 @@ TRIALS = 30
 def catalog():
     targets = [target for target in planned_targets(load_config(["+sweep=full"])) if target.ranks]
     seconds = {target.name: target.architecture.layers * SECONDS_PER_LAYER for target in targets}
-    words = ["~model.distilgpt2", "grid.prompt_tokens=1", "grid.output_tokens=1", f"sampling.repeats={TRIALS - 1}"]
+    overrides = ["~model.distilgpt2", "grid.prompt_tokens=1", "grid.output_tokens=1", f"sampling.repeats={TRIALS - 1}"]
     for target in targets:
         shape = f"{{model_type:gpt2,n_layer:{target.architecture.layers},n_embd:64,n_head:8,vocab_size:99}}"
-        words += stand_in.entry(target.name, first_token_s=seconds[target.name] / TRIALS, prompt_token_s=0)
-        words += [f"model.{target.name}.{setting}" for setting in (f"tp={target.tp}", f"pp={target.pp}")]
-        words.append(f"model.{target.name}.architecture={shape}")
+        overrides += stand_in.entry(target.name, first_token_s=seconds[target.name] / TRIALS, prompt_token_s=0)
+        overrides += [f"model.{target.name}.{setting}" for setting in (f"tp={target.tp}", f"pp={target.pp}")]
+        overrides.append(f"model.{target.name}.architecture={shape}")
 
     def bound(durations):
         return max(sum(durations[target.name] * target.ranks for target in targets) / 32, *durations.values())
 
     with local_cluster({f"n{index}": 8 for index in range(4)}) as cluster, tempfile.TemporaryDirectory() as run:
         began = time.monotonic()
-        table = helmeff_ray.run(*words, cluster.word, f"run_dir={run}")
+        table = helmeff_ray.run(*overrides, cluster.word, f"run_dir={run}")
         wall, records = time.monotonic() - began, manifest(run)["targets"]
     assert set(table["state"].to_pylist()) == {"done"}
     # Here up to 32 workers start on the same few cores, which a real cluster's would not.
@@ -47,10 +47,12 @@ def catalog():
 
 
 def driver_time_per_trial(cluster, count):
-    words = [word for index in range(count) for word in stand_in.entry(f"m{index}", sleep=False, first_token_s=0.01)]
+    overrides = [
+        word for index in range(count) for word in stand_in.entry(f"m{index}", sleep=False, first_token_s=0.01)
+    ]
     with tempfile.TemporaryDirectory() as run:
         began = time.process_time()
-        table = helmeff_ray.run("~model.distilgpt2", *words, "sampling.repeats=20", cluster.word, f"run_dir={run}")
+        table = helmeff_ray.run("~model.distilgpt2", *overrides, "sampling.repeats=20", cluster.word, f"run_dir={run}")
         spent = time.process_time() - began
     assert set(table["state"].to_pylist()) == {"done"}
     return spent / (count * 9 * 21)

@@ -16,22 +16,20 @@ def sample(strata: list[np.ndarray]) -> Sample:
 
 
 def main() -> None:
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     print("| Instances | Right or wrong: held | Partial credit: held | Equal variants called different |")
     print("|---|---|---|---|")
     for name, sizes in SIZES.items():
         held, held_partial, different = 0, 0, 0
         for _ in range(DRAWS):
-            shares = chance.uniform(0.1, 0.95, len(sizes))
+            shares = rng.uniform(0.1, 0.95, len(sizes))
             subjects = list(zip(shares, sizes, strict=True))
-            base = [chance.random(size) < share for share, size in subjects]
-            anew = [chance.random(size) < share for share, size in subjects]
-            variant = [
-                np.where(chance.random(len(old)) < REDRAWN, new, old) for old, new in zip(base, anew, strict=True)
-            ]
+            base = [rng.random(size) < share for share, size in subjects]
+            anew = [rng.random(size) < share for share, size in subjects]
+            variant = [np.where(rng.random(len(old)) < REDRAWN, new, old) for old, new in zip(base, anew, strict=True)]
             low, high = interval_of(sample(base))
             held += low <= shares.mean() <= high
-            low, high = interval_of(sample([chance.beta(2 * share, 2 * (1 - share), size) for share, size in subjects]))
+            low, high = interval_of(sample([rng.beta(2 * share, 2 * (1 - share), size) for share, size in subjects]))
             held_partial += low <= shares.mean() <= high
             different += not difference(sample(base), sample(variant)).is_noise
         print(f"| {name} | {held / DRAWS:.1%} | {held_partial / DRAWS:.1%} | {different / DRAWS:.1%} |")

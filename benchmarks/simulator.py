@@ -23,7 +23,7 @@ H200 = ROOT / "results/h200"
 
 
 def released_serve(checkout):
-    """Its `serve` and its `Server`, from modules that are imported beside today's and then forgotten."""
+    """Return a checkout's `serve` and `Server`. Its modules are imported beside today's, and then forgotten."""
     ours = {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("helmeff_ray")}
     sys.path.insert(0, checkout)
     try:
@@ -42,7 +42,7 @@ def stages(target):
         measured[name] = Workload(*(rows[key].to_numpy() for key in ("prompt_tokens", "output_tokens", "arrival_s")))
     lengths, rng = measured["poisson-19"], np.random.default_rng(0)
     return {
-        "The H200's stages": [(traffic,) for traffic in measured.values()],
+        "The H200's stages": [(workload,) for workload in measured.values()],
         "2 requests a second": [(lengths.at_rate(2, 2500, rng),)],
         "19 requests a second": [(lengths.at_rate(19, 260, rng),)],
         "A flood": [(lengths.drawn(5000, rng),)],

@@ -55,8 +55,8 @@ def plain_megatron(backend, prompt, count):
         prompt = logits[:, -1].argmax(-1, True)
 
 
-def main(words):
-    config = load_config(["grid.prompt_tokens=64", "grid.output_tokens=8", "sampling.repeats=60", *EAGER, *words])
+def main(overrides):
+    config = load_config(["grid.prompt_tokens=64", "grid.output_tokens=8", "sampling.repeats=60", *EAGER, *overrides])
     (target,) = targets_of(config)
     worker = local_worker(target, config)
     plain = {"vllm": plain_vllm, "transformers": plain_transformers, "megatron": plain_megatron}[target.backend]

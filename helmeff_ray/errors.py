@@ -5,6 +5,9 @@ from collections.abc import Iterable
 
 from helmeff_ray.masking import masked
 
+# The exit code after which the same command resumes the sweep: EX_TEMPFAIL.
+RESUMABLE = 75
+
 
 class InputError(ValueError):
     """What the user gave cannot be used. The command line exits with 2."""

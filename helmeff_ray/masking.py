@@ -59,7 +59,7 @@ def environment_secrets() -> list[str]:
 
 
 def masked(text: str, secrets: Iterable[str] = ()) -> str:
-    """Without `secrets`, those of the environment, or anything shaped like a provider's key."""
+    """Hide `secrets`. By default, hide the environment's secrets and anything shaped like a provider's key."""
     spellings = {
         spelling
         for secret in filter(None, [*secrets, *environment_secrets()])

@@ -38,7 +38,7 @@ _LAST_COLUMNS = (
 
 
 def choose(models: Sequence[CostModel], target: str | None, run_dir: PathLike) -> list[CostModel]:
-    """One target by its name, or all of one model's."""
+    """Select one target by its name, or all the targets of one model."""
     if not models:
         raise InputError(f"{run_dir} has no trials yet. For stages of load, see `stages` and `capacity`.")
     if target is None:

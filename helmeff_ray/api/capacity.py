@@ -54,33 +54,31 @@ def capacity(
     constant = servers.is_constant(arrivals)
     everyone = run_targets(run_dir, more_runs)
     targets = named(everyone, target)
-    traffic = servers.traffic_from(workload, columns, needs_times=False if asked_rates else None)
+    source = servers.workload_from(workload, columns, needs_times=False if asked_rates else None)
     price_lists = {run: pricing(run, prices, gpu_usd_per_hour) for run in dict.fromkeys(one.run for one in everyone)}
-    require_a_simulator(targets, traffic)
+    require_a_simulator(targets, source)
 
     def price_of(one: RunTarget) -> Price:
         return price_lists[one.run](described(one))
 
     apis = [(one.name, price_of(one)) for one in everyone]
-    duration_s = duration_of(traffic)
-    if duration_s is None and traffic.arrival_s is not None:
+    duration_s = duration_of(source)
+    if duration_s is None and source.arrival_s is not None:
         warn_once([("workload", f"its times span under {LEAST_TRACE_S:g} s, too little for a peak; give --rate")])
     mean_rates: list[float | None] = list(dict.fromkeys(map(float, asked_rates)))
-    mean_rates = mean_rates or [duration_s and len(traffic) / duration_s]
-    demands = [_Demand(slo, traffic, mean_rate, duration_s, apis) for mean_rate in mean_rates]
+    mean_rates = mean_rates or [duration_s and len(source) / duration_s]
+    demands = [_Demand(slo, source, mean_rate, duration_s, apis) for mean_rate in mean_rates]
 
     rows, notes = [], list[tuple[str, str | None]]()
     for one in targets:
-        found = capacity_of(calibration_of(one), traffic, slo, constant) if calibration_of(one).is_valid else None
+        found = capacity_of(calibration_of(one), source, slo, constant) if calibration_of(one).is_valid else None
         if found is None and not price_of(one).is_by_token:
             notes.append((one.name, f"not simulated: {calibration_of(one).problem}"))
             if not one.stages:
                 continue
         command = check_command(one, found, slo.limits, workload, columns or {}, constant) if found else None
         rows += [demand.row(one, found, price_of(one), command) for demand in demands]
-        notes += (
-            [(one.name, note) for note in [*simulation_notes(one, traffic), *found.extrapolations]] if found else []
-        )
+        notes += [(one.name, note) for note in [*simulation_notes(one, source), *found.extrapolations]] if found else []
     runs = [(own, [described(one) for one in everyone if one.run is run]) for run, own in price_lists.items()]
     warn_of_unused_prices(*runs, target_names=[row["target"] for row in rows])
     warn_once(notes)
@@ -105,7 +103,7 @@ def _slo(first_token_s: float | None, token_s: float | None, percentile: float) 
 @dataclass(frozen=True)
 class _Demand:
     slo: PercentileSLO
-    traffic: Workload
+    source: Workload
     # The rate that was given, or else the mean rate of the whole trace.
     mean_rate: float | None
     # The duration of the trace, if it is sized for its peak.
@@ -116,7 +114,7 @@ class _Demand:
     def row(self, target: RunTarget, found: Capacity | None, price: Price, command: str | None) -> dict[str, Any]:
         """`found` is None for a target that cannot be simulated, whose latency is not known."""
         calibration = calibration_of(target)
-        peak = Peak(server_of(calibration), self.traffic, self.duration_s) if found and self.duration_s else None
+        peak = Peak(server_of(calibration), self.source, self.duration_s) if found and self.duration_s else None
         rate = peak.rate if peak else self.mean_rate
         peak_to_mean = max(rate / self.mean_rate, 1) if rate and self.mean_rate else 1
         replicas, fewest, most = self._replicas(calibration, found, peak)
@@ -124,8 +122,8 @@ class _Demand:
         if found and found.max_rate and peak and replicas is None:
             problem = "a stretch of the trace misses the SLO even on idle servers. More replicas do not help"
         times = found.times if found else (None, None)
-        served = ~too_long(server_of(calibration), self.traffic) if found and found.max_rate else True
-        cost = costs.CostColumns(price, found, self.traffic, served)
+        served = ~too_long(server_of(calibration), self.source) if found and found.max_rate else True
+        cost = costs.CostColumns(price, found, self.source, served)
         gpus = described(target).gpus or None
         return {
             "target": target.name,
@@ -157,7 +155,7 @@ class _Demand:
             "mean_rate": self.mean_rate,
             "peak_start_s": peak and peak.start_s,
             "peak_seconds": peak and float(peak.seconds),
-            "caveat": found and caveat_of(self.traffic),
+            "caveat": found and caveat_of(self.source),
         }
 
     def _replicas(self, calibration: Calibration, found: Capacity | None, peak: Peak | None) -> list[int | None]:

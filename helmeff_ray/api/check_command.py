@@ -29,7 +29,7 @@ def check_command(
     columns: Mapping[str, str],
     constant: bool,
 ) -> str | None:
-    """The command that tests one replica at its highest rate. The user fills in the words in capitals."""
+    """The command that tests one replica at its highest rate. The user fills in the placeholders in capitals."""
     if not 0 < found.max_rate <= MAX_RATE:
         return None
     # Rounded down, so that the stage is within the SLO.

@@ -24,11 +24,11 @@ _STEP_TIMEOUT_S = 600
 
 
 @verb
-def doctor(*words: str, config_dir: PathLike | None = None) -> pa.Table:
+def doctor(*overrides: str, config_dir: PathLike | None = None) -> pa.Table:
     """Check this machine, or the cluster, for a sweep. Rows have `check`, `status`, `detail`, `node` and `engine`."""
-    config = load_config(words, config_dir)
+    config = load_config(overrides, config_dir)
     targets = targets_of(config)
-    checks = list(_sweep_checks(config, targets, command_line(("fetch", *words), config_dir)))
+    checks = list(_sweep_checks(config, targets, command_line(("fetch", *overrides), config_dir)))
     exam = Examination(
         engines=_engine_uses(targets),
         variables=ENGINES_ON_LOOPBACK,

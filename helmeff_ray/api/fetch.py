@@ -15,9 +15,9 @@ from helmeff_ray.targets.target import Target
 
 
 @verb
-def fetch(*words: str, config_dir: PathLike | None = None) -> pa.Table:
+def fetch(*overrides: str, config_dir: PathLike | None = None) -> pa.Table:
     """Download what the sweep needs into the cache, so that it can run with no network. One row per item."""
-    config = load_config(words, config_dir)
+    config = load_config(overrides, config_dir)
     try:
         rows = [
             {"name": name, "part": part, "folder": str(hub.model_folder(name, part))}
@@ -35,11 +35,11 @@ def _fetch_scenarios(score: Score) -> list[dict[str, str]]:
     helm = find_helm(score)
     entries = listed_entries(helm, score)
     if failures := fetch_data(helm, score, entries):
-        entry, words = next(iter(failures.items()))
+        entry, message = next(iter(failures.items()))
         others = f" Also: {listing(list(failures)[1:], 3)}." if len(failures) > 1 else ""
         count = f"{len(failures)} of {len(entries)} run entries"
         raise InputError(
-            f"Cannot fetch {count} into {helm.data_dir}. For {entry}, HELM says: {words.rstrip('.')}.{others}"
+            f"Cannot fetch {count} into {helm.data_dir}. For {entry}, HELM says: {message.rstrip('.')}.{others}"
         )
     names = dict.fromkeys(map(scenario_of, entries))
     return [{"name": name, "part": "scenario", "folder": str(helm.data_dir)} for name in names]

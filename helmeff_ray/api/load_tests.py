@@ -27,7 +27,7 @@ from helmeff_ray.store.run import Run
 from helmeff_ray.targets.cells import Cell, grid_cells
 from helmeff_ray.targets.target import Target
 from helmeff_ray.workload.reader import read_workload
-from helmeff_ray.workload.stages import PlannedStage, identity_of, stages_of, traffic_of_grid
+from helmeff_ray.workload.stages import PlannedStage, identity_of, stages_of, workload_of_grid
 from helmeff_ray.workload.workload import Workload
 
 _USUAL_PROBE_S = 60
@@ -63,11 +63,11 @@ def _source(config: Config) -> tuple[Workload | None, list[tuple[str, str]]]:
     if load.probe:
         return None, []
     if load.workload is None:
-        return traffic_of_grid(grid_cells(config.grid)), []
+        return workload_of_grid(grid_cells(config.grid)), []
     path = Path(load.workload).expanduser().absolute()
     changed = path.stat().st_mtime_ns if path.exists() else None
-    traffic, notes = _read_once(path, changed, tuple(load.columns.items()), load.replays_trace)
-    return traffic, [(path.name, note) for note in notes]
+    workload, notes = _read_once(path, changed, tuple(load.columns.items()), load.replays_trace)
+    return workload, [(path.name, note) for note in notes]
 
 
 @functools.lru_cache(maxsize=1)
@@ -108,8 +108,8 @@ def forecast(target: Target, config: Config) -> Forecast:
         count = stage.requests or int(min(MAX_REQUESTS_A_STAGE, config.budget.requests or math.inf))
         requests, seconds = requests + count, seconds + stage.seconds
         if price and usd < (config.budget.usd or math.inf):
-            traffic = stage.draw().traffic
-            each_usd = price.most_usd_of(traffic.prompt_tokens, traffic.output_tokens)
+            workload = stage.draw().traffic
+            each_usd = price.most_usd_of(workload.prompt_tokens, workload.output_tokens)
             usd += float(each_usd.sum() if stage.requests else count * each_usd.max())
     warm_ups = warm_up_cells(source or probe.TYPICAL_LENGTHS, target.context_tokens)
     # Each may be sent twice, where the server counts tokens otherwise.

@@ -35,14 +35,14 @@ _ASSUMED_GPU = "A100"
 
 @verb
 def plan(
-    *words: str, config_dir: PathLike | None = None, from_runs: PathLike | Sequence[PathLike] | None = None
+    *overrides: str, config_dir: PathLike | None = None, from_runs: PathLike | Sequence[PathLike] | None = None
 ) -> pa.Table:
     """One row per target that the sweep would measure, with its time estimated from `from_runs` or a datasheet.
 
     `estimated_s` counts loading, recording CUDA graphs and measuring. `estimated_usd` prices its GPUs for that long.
     The table's metadata holds the resolved `config`, the `most_usd` that it can cost, and a `slurm_time`.
     """
-    config = load_config(words, config_dir)
+    config = load_config(overrides, config_dir)
     asked = _as_it_would_resume(config)
     check_engine_options(asked)
     kind = kind_of(config)
@@ -76,7 +76,7 @@ def plan(
 
 
 class _Planned(NamedTuple):
-    """With tp=auto resolved from the config alone, since no cluster is asked."""
+    """A planned target. Its tp=auto is resolved from the config alone, since no cluster is asked."""
 
     target: Target
     # The type as the config names it, and what is known of it.
@@ -124,7 +124,7 @@ def _planned(target: Target, config: Config) -> _Planned:
 
 
 def _gpus_per_node(config: Config) -> int:
-    """As `submit` counts them, unless the cluster's own key says otherwise."""
+    """Count a node's GPUs as `submit` does, unless the cluster's own key says otherwise."""
     if "gpus_per_node" in config.cluster.model_fields_set:
         return config.cluster.gpus_per_node
     return max(request_of(config.slurm).gpus) or config.cluster.gpus_per_node
@@ -201,7 +201,7 @@ def _is_on_gpus(target: Target, config: Config) -> bool:
 
 
 def _usd_per_s(planned: _Planned, config: Config) -> float | None:
-    """Of all its GPUs, at the price that `predict` would take once it has run."""
+    """Return what all of the target's GPUs cost a second, at the price that `predict` would use after the run."""
     target = planned.target
     if not _is_on_gpus(target, config):
         return None

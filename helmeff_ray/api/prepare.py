@@ -85,9 +85,11 @@ def run_dir_of(config: Config) -> Path:
     return next(path for path in candidates if not path.exists())
 
 
-def sweep_arguments(words: tuple[str, ...], config_dir: PathLike | None, run_dir: PathLike | None = None) -> list[str]:
+def sweep_arguments(
+    overrides: tuple[str, ...], config_dir: PathLike | None, run_dir: PathLike | None = None
+) -> list[str]:
     """The arguments that repeat a sweep or, with `run_dir`, that resume it."""
-    kept = [word for word in words if not word.lstrip("+").startswith("run_dir=")]
+    kept = [one for one in overrides if not one.lstrip("+").startswith("run_dir=")]
     return [
         *kept,
         *([f"run_dir={run_dir}"] if run_dir else []),
@@ -95,8 +97,8 @@ def sweep_arguments(words: tuple[str, ...], config_dir: PathLike | None, run_dir
     ]
 
 
-def command_line(words: tuple[str, ...], config_dir: PathLike | None, run_dir: PathLike | None = None) -> str:
-    return shlex.join(["helmeff", *sweep_arguments(words, config_dir, run_dir)])
+def command_line(overrides: tuple[str, ...], config_dir: PathLike | None, run_dir: PathLike | None = None) -> str:
+    return shlex.join(["helmeff", *sweep_arguments(overrides, config_dir, run_dir)])
 
 
 def skipped_notes(skipped: Mapping[str, Sequence[object]], adapted: Collection[str]) -> Iterator[str]:

@@ -28,7 +28,7 @@ WorkloadLike = Any
 
 
 def workload_origin(workload: WorkloadLike) -> tuple[str, Path | InMemory]:
-    """Its name in a warning, and what to read."""
+    """Return the workload's name for warnings, and the file or table to read."""
     if isinstance(workload, str | os.PathLike):
         return Path(workload).name, Path(workload).expanduser()
     return "workload", InMemory(workload)

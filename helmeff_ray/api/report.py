@@ -182,7 +182,7 @@ def _load(
         name, origin = workload_origin(question.workload)
         own, notes = read_workload(origin, question.columns or {}, needs_times=False)
         load.warnings += as_sentences((name, note) for note in notes)
-        given = Mix(Lengths(own.mean(own.prompt_tokens), own.mean(own.output_tokens)), workload=name, traffic=own)
+        given = Mix(Lengths(own.mean(own.prompt_tokens), own.mean(own.output_tokens)), workload=name, requests=own)
     requests = add_stages_and_curves(load, targets, given)
     if not question.was_asked:
         return load

@@ -32,16 +32,16 @@ log = logging.getLogger(__name__)
 
 
 @verb
-def run(*words: str, config_dir: PathLike | None = None) -> pa.Table:
+def run(*overrides: str, config_dir: PathLike | None = None) -> pa.Table:
     """Measure a sweep, or resume it. Returns the table of `fit`, or of `stages`, with `state` and `error`.
 
     The table's metadata holds `run_dir`. Raises Stopped if the sweep ended early and can be resumed.
     """
-    return run_observed(words, config_dir, observer=lambda _: None)
+    return run_observed(overrides, config_dir, observer=lambda _: None)
 
 
-def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: Observer) -> pa.Table:
-    config = load_config(words, config_dir)
+def run_observed(overrides: tuple[str, ...], config_dir: PathLike | None, observer: Observer) -> pa.Table:
+    config = load_config(overrides, config_dir)
     targets = targets_of(config)
     if all(target.endpoint and (target.error or target.skip_reason) for target in targets):
         raise InputError(f"{targets[0].name}: {targets[0].error or targets[0].skip_reason}.")
@@ -65,8 +65,8 @@ def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: 
         manifest.versions = versions()
         manifest.starts.append(
             Start(
-                command=command_line(words, config_dir),
-                overrides=sweep_arguments(words, config_dir),
+                command=command_line(overrides, config_dir),
+                overrides=sweep_arguments(overrides, config_dir),
                 host=socket.gethostname(),
                 slurm_job=os.environ.get("SLURM_JOB_ID"),
                 versions=manifest.versions,
@@ -83,7 +83,7 @@ def run_observed(words: tuple[str, ...], config_dir: PathLike | None, observer: 
             raise
         except (Stopped, KeyboardInterrupt) as stop:
             reason = str(stop) or "Stopped by SIGINT."
-            raise Stopped(f"{reason} To resume: {command_line(words, config_dir, run_dir)}") from stop
+            raise Stopped(f"{reason} To resume: {command_line(overrides, config_dir, run_dir)}") from stop
         writer.compact()
         return _closing_table(kind, config, run_dir, manifest, [target.name for target in targets])
 

@@ -21,11 +21,11 @@ HOW_TO_PROBE = (
 ARRIVALS = ("poisson", "constant")
 
 
-def traffic_from(workload: WorkloadLike, columns: Mapping[str, str] | None, needs_times: bool | None) -> Workload:
+def workload_from(workload: WorkloadLike, columns: Mapping[str, str] | None, needs_times: bool | None) -> Workload:
     name, origin = workload_origin(workload)
-    traffic, notes = read_workload(origin, columns or {}, needs_times)
+    source, notes = read_workload(origin, columns or {}, needs_times)
     warn_once((name, note) for note in notes)
-    return traffic
+    return source
 
 
 def listed(given: Any) -> list[Any]:

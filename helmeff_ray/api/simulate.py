@@ -59,7 +59,7 @@ def simulate(
     loads = _loads(rate, concurrency, _Load(replicas, seconds, speed, servers.is_constant(arrivals), seed))
     limits = servers.limits_from(first_token_s, token_s)
     targets = named(run_targets(run_dir, more_runs), target)
-    source = servers.traffic_from(workload, columns, needs_times=loads[0].replays_trace)
+    source = servers.workload_from(workload, columns, needs_times=loads[0].replays_trace)
     require_a_simulator(targets, source)
 
     rows, tables = [], []
@@ -93,16 +93,16 @@ def run_targets(run_dir: PathLike | Sequence[PathLike], more_runs: Sequence[Path
 
 
 def named(targets: list[RunTarget], name: str | None) -> list[RunTarget]:
-    """One target by its name, or all of one model's."""
+    """Select one target by its name, or all the targets of one model."""
     runs = ", ".join(dict.fromkeys(str(target.run.folder) for target in targets))
     chosen = {id(model) for model in choose([described(target) for target in targets], name, runs)}
     return [target for target in targets if id(described(target)) in chosen]
 
 
-def require_a_simulator(targets: Sequence[RunTarget], traffic: Workload) -> None:
+def require_a_simulator(targets: Sequence[RunTarget], workload: Workload) -> None:
     if able := [target for target in targets if calibration_of(target).is_valid]:
         for target in able:
-            if (steps := steps_a_prompt(server_of(calibration_of(target)), traffic)) > _MOST_STEPS_A_PROMPT:
+            if (steps := steps_a_prompt(server_of(calibration_of(target)), workload)) > _MOST_STEPS_A_PROMPT:
                 raise InputError(
                     f"{target.name} would take {steps:,.0f} steps to read the workload's mean prompt, and at most "
                     f"{_MOST_STEPS_A_PROMPT} are simulated. Check its column of prompt tokens."
@@ -147,13 +147,13 @@ class _Load:
         return not (self.rate or self.users)
 
     def stage(self, source: Workload, server: Server) -> Stage:
-        traffic, rate = self._requests(source, server), self.rate and float(self.rate)
+        workload, rate = self._requests(source, server), self.rate and float(self.rate)
         arrivals: Arrivals = "users" if self.users else "constant" if self.constant else "poisson"
-        if self.replays_trace and traffic.arrival_s is not None:
-            arrivals, span_s = "trace", float(np.ptp(traffic.arrival_s))
-            rate = (len(traffic) - 1) / span_s if span_s else None
+        if self.replays_trace and workload.arrival_s is not None:
+            arrivals, span_s = "trace", float(np.ptp(workload.arrival_s))
+            rate = (len(workload) - 1) / span_s if span_s else None
         name = stage_name(arrivals, rate, self.users, self.speed or 1)
-        return Stage(name, arrivals, traffic, self.seconds or math.inf, rate, self.users)
+        return Stage(name, arrivals, workload, self.seconds or math.inf, rate, self.users)
 
     def _requests(self, source: Workload, server: Server) -> Workload:
         rng = np.random.default_rng(self.seed)

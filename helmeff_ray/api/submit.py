@@ -15,7 +15,7 @@ from helmeff_ray.cluster.slurm import commands
 from helmeff_ray.cluster.slurm.checks import check_job
 from helmeff_ray.cluster.slurm.pyxis import inputs_of
 from helmeff_ray.cluster.slurm.script import LOG_NAME, render
-from helmeff_ray.errors import InputError, listing
+from helmeff_ray.errors import RESUMABLE, InputError, listing
 from helmeff_ray.store.files import write_atomically, write_json
 from helmeff_ray.store.resume import check_targets
 from helmeff_ray.store.trials import measured_targets
@@ -25,23 +25,21 @@ from helmeff_ray.targets.target import Target
 
 log = logging.getLogger(__name__)
 
-_RESUMABLE = 75
-
 
 @verb
-def submit(*words: str, config_dir: PathLike | None = None, dry_run: bool = False, wait: bool = False) -> pa.Table:
+def submit(*overrides: str, config_dir: PathLike | None = None, dry_run: bool = False, wait: bool = False) -> pa.Table:
     """Queue the sweep as a Slurm job. One row: `job_id`, `run_dir`, `log`, `script` and, with `wait`, `exit_code`."""
-    config = load_config(words, config_dir)
+    config = load_config(overrides, config_dir)
     targets = targets_of(config)
     check_job(config, targets)
     check_engine_options(targets)
     kind_of(config).prepare(config, targets)
     if missing := missing_downloads(config, targets):
-        fetch = command_line(("fetch", *words), config_dir)
+        fetch = command_line(("fetch", *overrides), config_dir)
         warn(f"Not downloaded yet: {listing(missing)}. If compute nodes have no internet, first run: {fetch}")
     run_dir = run_dir_of(config).resolve()
     needs_cuda = config.cluster.device != "cpu" and any(target.loads_model for target in targets)
-    sweep = sweep_arguments(words, config_dir, run_dir)
+    sweep = sweep_arguments(overrides, config_dir, run_dir)
     script = render(config.slurm, config.sweep, run_dir, sweep, needs_cuda, inputs_of(config, config_dir))
     log_file = run_dir / LOG_NAME
     row: dict[str, object] = {"job_id": None, "run_dir": str(run_dir), "log": str(log_file), "script": script}
@@ -60,7 +58,7 @@ def submit(*words: str, config_dir: PathLike | None = None, dry_run: bool = Fals
 def _exit_code(state: commands.JobState | None) -> int:
     if state and state.state == "COMPLETED":
         return 0
-    return (state.exit_code or 1) if state and state.state == "FAILED" else _RESUMABLE
+    return (state.exit_code or 1) if state and state.state == "FAILED" else RESUMABLE
 
 
 def _queue(run_dir: Path, targets: list[Target], script: str) -> commands.Job:

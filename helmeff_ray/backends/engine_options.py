@@ -40,7 +40,7 @@ def of_megatron(model_type: str) -> dict[str, Option]:
 
 
 def of_transformers(model_type: str) -> dict[str, Option]:
-    """Its loaders take their options out of **kwargs by name, and set the rest on the model's config."""
+    """The loaders of transformers take their options out of **kwargs, and set the rest on the model's config."""
     import transformers
 
     loaders = (transformers.PreTrainedModel.from_pretrained, transformers.PreTrainedModel._from_config)

@@ -69,7 +69,7 @@ def this_machine(gpu_ids: list[str] | None = None) -> Machine:
 
 
 def usable_cpus() -> int:
-    """Those that this process may run on, which Slurm's binding or `taskset` makes fewer than the machine has."""
+    """Count the CPUs that this process may run on. Slurm's binding or `taskset` may leave it only some."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine_cpus()
 
 

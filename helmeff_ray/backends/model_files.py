@@ -30,7 +30,7 @@ def revision_of(target: Target) -> str | None:
 
 
 def model_folder(target: Target) -> Path:
-    """For an engine that needs one. Its name follows its content, since vLLM keys what it compiles on the path."""
+    """Return a folder for an engine that needs one. It is named by content, since vLLM's compile cache uses paths."""
     if folder := source_folder(target):
         return folder
     fields = checked_config(target)

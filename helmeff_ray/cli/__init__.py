@@ -1,1 +1,1 @@
-"""The command line: words in, tables out, errors as exit codes."""
+"""The command line: arguments in, tables out, errors as exit codes."""

@@ -23,26 +23,26 @@ def execute(verb: str, options: dict[str, Any]) -> int:
     if verb == "completion":
         print(options["text"])
         return 0
-    words = tuple(options.pop("words", ()))
+    args = tuple(options.pop("words", ()))
     is_multirun, cfg, package, info, _ = (options.pop(name, None) for name in HYDRA_FLAGS)
     if not (is_multirun or cfg or info):
-        return _execute(verb, words, **options)
+        return _execute(verb, args, **options)
     from helmeff_ray.cli import hydra_habits
 
     if cfg or info:
         folder = options["config_dir"]
-        print(hydra_habits.info_text(words, folder, info) if info else hydra_habits.config_text(words, folder, package))
+        print(hydra_habits.info_text(args, folder, info) if info else hydra_habits.config_text(args, folder, package))
         return 0
-    return hydra_habits.multirun(words, options["config_dir"], lambda run: _execute(verb, run, **options))
+    return hydra_habits.multirun(args, options["config_dir"], lambda run: _execute(verb, run, **options))
 
 
-def _execute(verb: str, words: tuple[str, ...], **options: Any) -> int:
+def _execute(verb: str, args: tuple[str, ...], **options: Any) -> int:
     form = options.pop("format")
     if verb == "run":
-        return _run(words, options["config_dir"], form)
+        return _run(args, options["config_dir"], form)
     verb = "import_" if verb == "import" else verb
     # The package's own attribute would name arguments in its messages, in place of flags.
-    table = pkgutil.resolve_name(f"helmeff_ray.api.{verb}:{verb}")(*words, **options).table
+    table = pkgutil.resolve_name(f"helmeff_ray.api.{verb}:{verb}")(*args, **options).table
     if options.get("dry_run") and form == "table":
         print(table["script"][0].as_py(), end="")
     else:
@@ -56,12 +56,12 @@ def _execute(verb: str, words: tuple[str, ...], **options: Any) -> int:
     return int(table["exit_code"][0].as_py()) if options.get("wait") and not options["dry_run"] else 0
 
 
-def _run(words: tuple[str, ...], config_dir: str | None, form: str) -> int:
+def _run(args: tuple[str, ...], config_dir: str | None, form: str) -> int:
     from helmeff_ray.api.run import run_observed
     from helmeff_ray.cli.progress import progress_display
 
     with progress_display() as observer:
-        table = tables.verb(run_observed)(words, config_dir, observer).table
+        table = tables.verb(run_observed)(args, config_dir, observer).table
     print_table(table, form, lambda _: closing(VIEWS[metadata(table, "view")](table), table))
     if form != "table":
         log.info("Results: %s", metadata(table, "run_dir"))

@@ -7,11 +7,10 @@ import os
 import sys
 
 from helmeff_ray.cli.parser import parse
-from helmeff_ray.errors import InputError, Stopped
+from helmeff_ray.errors import RESUMABLE, InputError, Stopped
 from helmeff_ray.masking import masked
 
 BAD_INPUT = 2
-RESUMABLE = 75
 
 
 class _ToStderr(logging.Handler):

@@ -198,7 +198,7 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     if first not in verbs and "=" not in first and first[:1] not in "-+~":
         raise InputError(f"Unknown verb {first!r}. {suggest(first, verbs)} A sweep is named as +sweep=NAME.")
     name, rest = (first, argv[1:]) if first in verbs else ("run", argv)
-    # Hydra's users put --info before their words too, where argparse would take the first for its value.
+    # Hydra's users put --info before their overrides too, where argparse would take the first for its value.
     rest = [
         f"{word}=all" if word == "--info" and "=" in following else word
         for word, following in zip(rest, [*rest[1:], ""], strict=False)

@@ -40,7 +40,7 @@ _UNKNOWN_MODEL_CODES = {"model_not_found", "invalid_model", "DeploymentNotFound"
 @dataclass(frozen=True)
 class Complaint:
     words: str
-    # Its code, its type, and the reasons in Google's details.
+    # The error's code, its type, and the reasons in Google's details.
     codes: frozenset[str] = frozenset()
     # The fields of the request that it names as such.
     fields: frozenset[str] = frozenset()
@@ -85,7 +85,7 @@ class Complaint:
 
 
 def complaint_in(message: Any) -> Complaint | None:
-    """In a reply's JSON, or in one event of a stream."""
+    """Find the error in a reply's JSON, or in one event of a stream."""
     if not isinstance(message, dict):
         return None
     error = message.get("error") or dig(message, "response", "error")
@@ -103,7 +103,7 @@ def complaint_in(message: Any) -> Complaint | None:
 
 
 def complaint_of_text(text: str) -> Complaint:
-    """Of an error's body, which may be JSON, HTML or plain words."""
+    """Read an error's body, which may be JSON, HTML or plain text."""
     try:
         return complaint_in(json.loads(text)) or Complaint(text)
     except (ValueError, RecursionError):
@@ -111,7 +111,7 @@ def complaint_of_text(text: str) -> Complaint:
 
 
 def _invalid_fields(message: dict[str, Any]) -> list[str]:
-    """From the list that servers built on pydantic give."""
+    """Read the invalid fields from the list that servers built on pydantic give."""
     findings = message.get("detail") or dig(message, "message", "detail")
     places = [dig(finding, "loc") for finding in findings] if isinstance(findings, list) else []
     return _texts([name for place in places if isinstance(place, list) for name in place])
@@ -122,7 +122,7 @@ def _texts(values: list[Any]) -> list[str]:
 
 
 def http_complaint(exchange: Exchange) -> tuple[Status, Complaint]:
-    """Of a reply whose HTTP status is not 200."""
+    """Return the status and the complaint of a reply whose HTTP status is not 200."""
     code = exchange.http_status or 0
     if 300 <= code < 400:
         where = urlsplit(exchange.headers.get("location", ""))

@@ -49,7 +49,7 @@ class TextPrompts:
         self._tokenizer = tokenizer
         self._prose = self._encode(prose) if tokenizer else []
         self._rng = random.Random()  # Not seeded: a repeated run would find its prompts in the server's cache.
-        # Of the shortest and the longest prompt so far, with and without the instruction, in rising order.
+        # The counts of the shortest and longest prompt so far, with and without the instruction, in rising order.
         self._known: list[_Counts] = []
         # The server's tokens for each of ours.
         self._rate = 1.0
@@ -71,7 +71,7 @@ class TextPrompts:
         self._rate = self._best_rate()
 
     def _best_rate(self) -> float:
-        """From the two prompts that fix it most exactly."""
+        """Estimate the server's tokens for each of ours from the two prompts that fix that ratio most exactly."""
 
         def slack(pair: tuple[_Counts, _Counts]) -> int:
             is_counted_alike = self._tokenizer or pair[0].has_instruction == pair[1].has_instruction
@@ -90,7 +90,7 @@ class TextPrompts:
         return max(0, round(self._known[0].servers - self._rate * self._known[0].ours)) if self._known else 0
 
     def size_for(self, prompt_tokens: int, shared_share: float = 0.0) -> Size:
-        """Of a prompt that the server counts as that many tokens. The instruction must fit in its unshared part."""
+        """Size a prompt that the server will count as that many tokens. The instruction must fit its unshared part."""
         own = self._own_tokens(prompt_tokens, has_instruction=True)
         if own * (1 - shared_share) >= _LEAST_WITH_INSTRUCTION:
             return Size(own, True)

@@ -106,7 +106,7 @@ class Inventory:
 
     @property
     def nodes(self) -> list[Node]:
-        """Those that targets may use. On CPUs that is one node, as targets run one at a time."""
+        """The nodes that targets may use. On CPUs that is one node, as targets run one at a time."""
         if self.on_gpus:
             return [node for node in self.all_nodes if node.gpus and node.gpu_type == self.gpu_type]
         usable = [node for node in self.all_nodes if node.cpus]
@@ -127,7 +127,7 @@ class Inventory:
         return min(node.gpus, int(node.cpus // wanted)) if wanted else node.gpus
 
     def slots_unclaimed(self) -> dict[str, int]:
-        """As Ray sees it, so other users' jobs count. It lags a moment behind our own reservations."""
+        """Count free slots as Ray does, so other users' jobs count. It lags a moment behind our reservations."""
         unclaimed = ray_internals.unclaimed_gpus()
         return {node.id: unclaimed.get(node.id, 0) if self.on_gpus else 1 for node in self.nodes}
 

@@ -34,7 +34,7 @@ def _along(values: NDArray[np.int64]) -> Iterator[Mask]:
 
 
 def name_of(chosen: Collection[Cell], among: Collection[Cell]) -> str:
-    """As ranges, such as "prompt ≥ 1,536, batch 32", if those hold no other cell. Otherwise as a list."""
+    """Name cells by ranges, such as "prompt ≥ 1,536, batch 32", if those hold no other cell, or else in a list."""
     # The fewest axes that say it, since an adaptive run has few cells and their other bounds are chance.
     for count in range(1, len(_AXES) + 1):
         for axes in itertools.combinations(_AXES, count):

@@ -56,7 +56,7 @@ class Change:
 
 
 def changes(base: CostModel, new: CostModel) -> Iterator[Change]:
-    """Over the prompt lengths that both measured, at each batch size and number of completions that both have."""
+    """Compare over the prompt lengths, batch sizes and numbers of completions that both runs measured."""
     ours, theirs = base.prompt_lengths(), new.prompt_lengths()
     for key in sorted(ours.keys() & theirs.keys()):
         prompt = _shared_lengths(ours[key], theirs[key])
@@ -69,7 +69,7 @@ def changes(base: CostModel, new: CostModel) -> Iterator[Change]:
 
 
 def _shared_lengths(ours: list[float], theirs: list[float]) -> Floats:
-    """Those that both have; or, if that is too few, those of either where their ranges overlap."""
+    """Return the lengths that both have or, if those are too few, the lengths of either where the ranges overlap."""
     shared = np.intersect1d(ours, theirs)
     start, end = max(min(ours), min(theirs)), min(max(ours), max(theirs))
     ranges_meet = start < _SAME_LENGTH_RATIO * end + _SAME_LENGTH_TOKENS

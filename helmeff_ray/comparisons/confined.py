@@ -105,7 +105,7 @@ def _candidates(ratios: _Ratios, part: Mask) -> tuple[Mask, Floats]:
     return masks, np.concatenate([np.full(len(shaped), math.log(len(shaped))), log_choices])
 
 
-def _parts(ratios: _Ratios, part: Mask, chance: float, splits_left: int) -> list[Mask]:
+def _parts(ratios: _Ratios, part: Mask, alpha: float, splits_left: int) -> list[Mask]:
     if part.sum() < 2 or not splits_left:
         return [part]
     masks, log_choices = _candidates(ratios, part)
@@ -114,13 +114,13 @@ def _parts(ratios: _Ratios, part: Mask, chance: float, splits_left: int) -> list
     scores = np.abs(contrasts @ ratios.change) / deviation
     tails = np.maximum(special.stdtr(freedom, -scores), np.finfo(float).tiny)
     # Two tails, in each of the two families.
-    significant = np.log(4 * tails) + log_choices < math.log(chance)
+    significant = np.log(4 * tails) + log_choices < math.log(alpha)
     if not significant.any():
         return [part]
     # Among those, the split that explains most for what it takes to describe it.
     merit = (contrasts @ ratios.change / ratios.noise_of(contrasts)) ** 2 / 2 - log_choices
     best = masks[np.argmax(np.where(significant, merit, -np.inf))]
-    return [leaf for side in (best, part & ~best) for leaf in _parts(ratios, side, chance, splits_left - 1)]
+    return [leaf for side in (best, part & ~best) for leaf in _parts(ratios, side, alpha, splits_left - 1)]
 
 
 def _steady_part(ratios: _Ratios, parts: list[Mask]) -> Mask:

@@ -55,7 +55,7 @@ def why_dead(target: RunTarget) -> str:
 
 
 def lost_cells(bases: Sequence[RunTarget], new: RunTarget) -> dict[Cell, str]:
-    """Each with its reason."""
+    """Return each cell that the new run lost, with its reason."""
     worked = _worked(bases)
     lost = {cell: _commonest(statuses) for cell, statuses in failures_of(new).items() if _is_lost(cell, bases, new)}
     skipped = {name: reason for reason, names in new.record.skipped_cells.items() for name in names}

@@ -39,7 +39,7 @@ def pairs_of(baselines: Sequence[list[RunTarget]], new_run: list[RunTarget], is_
 def _matches(
     baseline: list[RunTarget], new_run: list[RunTarget], is_helm_model: IsHelmModel
 ) -> Iterator[tuple[RunTarget, list[RunTarget]]]:
-    """By name, or else by HELM's name. Two lone targets are a pair whatever they are called."""
+    """Match targets by name, or else by HELM's name. Two lone targets are a pair whatever they are called."""
     before = [old for old in baseline if is_fitted(old)]
     after = [new for new in new_run if is_fitted(new)] or new_run
     names_in_both = {old.name for old in baseline} & {new.name for new in new_run}

@@ -6,7 +6,7 @@ from helmeff_ray.models.cost.cost_model import CostModel
 
 
 def _plain_names(model: CostModel) -> set[str]:
-    """Without the owner, in any spelling. HELM's name stands alone, where it is given."""
+    """Return its names without the owner and in one spelling. HELM's name stands alone, where it is given."""
     names = [model.helm_name] if model.helm_name else [model.model, model.id]
     return {re.sub(r"[^a-z0-9]", "", name.rpartition("/")[2].lower()) for name in names if name}
 

@@ -23,7 +23,7 @@ _URL_USER = re.compile(r"://([^/\s:@]+)@")
 _USER_AND_PASSWORD = re.compile(r"""(?<!\S)(?:-u|--user|--proxy-user)[ =]["']?[^\s:]+:(?=\S*\d)(?=\S*[A-Za-z])\S{6}""")
 _LOGIN = re.compile(r"(?<!\S)login(?!\S)")
 _LOGIN_USER = re.compile(r"(?<!\S)(-u|--user(name)?)[ =]\S+")
-# Of vLLM, SGLang, TGI and llama.cpp. Python's argparse takes any unambiguous beginning of a flag.
+# The secret flags of vLLM, SGLang, TGI and llama.cpp. argparse takes any unambiguous beginning of a flag.
 _SECRET_FLAGS = ("api-key", "admin-api-key", "hf-token", "hf-api-token", "ssl-keyfile-password")
 _SHORT_SECRET_FLAGS = ("hft",)
 # Under these names even a number or a file's name is a secret.

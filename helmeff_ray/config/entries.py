@@ -76,7 +76,7 @@ def _adapt_to_url(defaults: DictConfig, preset: DictConfig, url: SplitResult, ba
 
 
 def _is_on_host_of(preset: DictConfig, url: SplitResult) -> bool:
-    """With the same scheme and port. A regional subdomain, such as eu.api.openai.com, counts."""
+    """Whether the scheme, host and port are the same. A regional subdomain, such as eu.api.openai.com, counts."""
     own = _url_of(preset)
     if not (own.hostname and url.geturl()):
         return True

@@ -12,8 +12,8 @@ from helmeff_ray.errors import InputError
 MAX_RUNS = 256
 
 
-def combinations(words: Sequence[str]) -> list[tuple[str, ...]]:
-    choices = [_values_of(word) for word in words]
+def combinations(overrides: Sequence[str]) -> list[tuple[str, ...]]:
+    choices = [_values_of(word) for word in overrides]
     if math.prod(map(len, choices)) > MAX_RUNS:
         raise InputError(f"--multirun makes at most {MAX_RUNS} runs. Without it, a,b is an axis of one sweep.")
     return list(itertools.product(*choices))

@@ -41,9 +41,9 @@ def is_text_key(key: str) -> bool:
     return _TEXT_KEYS.fullmatch(key) is not None
 
 
-def split_overrides(words: Iterable[str], groups: Collection[str]) -> Overrides:
+def split_overrides(overrides: Iterable[str], groups: Collection[str]) -> Overrides:
     split = Overrides()
-    for word in words:
+    for word in overrides:
         key, equals, text = word.lstrip("+").partition("=")
         if word.startswith(PREFIX):
             split.run_specs.append(word)

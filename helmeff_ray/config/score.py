@@ -39,7 +39,7 @@ def _entries(value: Any) -> tuple[str, ...]:
 class Score(Section):
     entries: Annotated[tuple[str, ...], BeforeValidator(_entries)]
     max_instances: Annotated[int, Field(strict=True, ge=1, le=10_000_000)] = 1000
-    # Of a run-entries file, only the entries with this priority or a lower number.
+    # Only a run-entries file's entries with this priority, or a lower number, are scored.
     priority: Annotated[int, Field(strict=True, ge=0)] | None = None
     concurrency: Count = 8
     # With None, the tokenizer's chat template is used if it has one.

@@ -177,6 +177,6 @@ def revealed(tree: Any, secrets: dict[str, str]) -> Any:
 
 
 def concealed(tree: Any, secrets: dict[str, str]) -> Any:
-    """For what an engine, or an earlier release, wrote down. A short value could be any text's part, and stays."""
+    """Hide the secrets that an engine or an earlier release wrote down. A short value could be any text, and stays."""
     telling = {name: value for name, value in secrets.items() if len(value) >= _TELLING_LENGTH // 2}
     return _with_texts(tree, {value: reference_to(name) for name, value in telling.items()})

@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from helmeff_ray.helm.own_suite import SUITE
 from helmeff_ray.models.cost.cost_model import CostModel, NoAnswer
 from helmeff_ray.models.cost.provider import of_main_answerer
 from helmeff_ray.models.fits.columns import floats, good_trials, split_by
 from helmeff_ray.models.fits.helm_method import HelmModel
 from helmeff_ray.targets.registry import is_replay
 
-SUITE = "helmeff"
 _SCENARIO = "helm.benchmark.scenarios.synthetic_efficiency_scenario.SyntheticEfficiencyScenario"
 _CELL = "requested_prompt_tokens", "requested_output_tokens", "batch_size", "completions"
 # HELM scales F down from the next listed length. With lengths this close, that costs at most as much.
@@ -46,7 +46,7 @@ def as_helm_model(model: CostModel) -> HelmModel | None:
 
 
 def helm_names(models: list[CostModel]) -> dict[str, str]:
-    """By target. An idealized and a denoised target may share a name: they are then one model to HELM."""
+    """Return each target's name in HELM. An idealized and a denoised target may share one, as one model to HELM."""
     wished = {model.target: model.helm_name or model.id or "" for model in models}
     counts = Counter((wished[model.target], model.kind) for model in models)
     names = {}

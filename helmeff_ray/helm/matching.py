@@ -61,7 +61,7 @@ def _check_mapping(mapping: Mapping[str, str], scored: Iterable[str], timed: Seq
 
 
 def match_by_name(runs: Sequence[HelmRun], timed: Sequence[Priced], mapping: Mapping[str, str]) -> Field:
-    """For a suite from elsewhere. `mapping` goes from HELM's names to targets, and wins."""
+    """Match the models of a suite from elsewhere. `mapping` goes from HELM's names to targets, and comes first."""
     aliases = {run.model: {run.model, run.spec.adapter_spec.model_deployment} - {""} for run in runs}
     _check_mapping(mapping, aliases, timed)
     entrants = []
@@ -102,7 +102,7 @@ def _unmatched(entrants: list[Entrant], helm_models: Iterable[str], timed: Seque
 def match_scored(
     scored: Mapping[str, RunNotes], order: list[str], timed: Sequence[Priced], mapping: Mapping[str, str]
 ) -> Field:
-    """For a run's own scores, which come by HELM's name of the model. `mapping` goes from scored to timed targets."""
+    """Match a run's own scores, which HELM's model names identify. `mapping` goes from scored to timed targets."""
     names = {own.target for own in scored.values()}
     _check_mapping(mapping, names, timed)
     positions = {name: position for position, name in enumerate(order)}

@@ -90,7 +90,7 @@ class HelmRun:
 
     @cached_property
     def left_out(self) -> dict[str, list[Stat]]:
-        """By fold of the instances: HELM's scores without that fold. Only a run of our own has them."""
+        """Return HELM's scores with each fold of the instances left out. Only a run of our own has them."""
         path = self.folder / LEFT_OUT_FILE
         return _read(dict[str, list[Stat]], path) if path.exists() else {}
 
@@ -107,7 +107,7 @@ class HelmRun:
         return any(one.perturbation and one.perturbation.counts_for(name) for one in self.per_instance.asked)
 
     def score(self, metric: str, split: str, perturbation: str | None = None) -> float | None:
-        """As `helm-summarize` finds it: sub-splits merged, and of a perturbation the worst case."""
+        """Find the score as `helm-summarize` does: merge sub-splits, and take a perturbation's worst case."""
         stored = self.stored_name(metric)
         found = [stat for stat in self.stats if stat.is_score(stored, split, perturbation)]
         count = sum(stat.count for stat in found)
@@ -144,7 +144,7 @@ class HelmRun:
 
 
 def read_runs(path: Path) -> list[HelmRun]:
-    """From one run's folder, a suite's, or any folder above those. A link such as `latest` is not followed."""
+    """Read a run's folder, a suite's, or any folder above those. A link such as `latest` is not followed."""
     if not path.is_dir():
         raise InputError(f"There is no folder {path}.")
     specs = sorted(path.rglob("run_spec.json"))

@@ -97,7 +97,7 @@ def _totals(run: HelmRun, metric: str, split: str) -> dict[str, float]:
 
 
 def _linearized(score: float, run: HelmRun, metric: str, split: str) -> _Values:
-    """For a ratio of two sums: the score, plus each instance's pull on it (the delta method)."""
+    """Linearize a ratio of two sums into the score plus each instance's influence on it (the delta method)."""
     logprobs, sizes = (_totals(run, name, split) for name in ("logprob", _RATIOS[metric]))
     if not any(sizes.values()):
         return {}
@@ -107,7 +107,7 @@ def _linearized(score: float, run: HelmRun, metric: str, split: str) -> _Values:
 
 
 def _jackknifed(score: float, run: HelmRun, metric: str, split: str, perturbation: str | None) -> _Values:
-    """For a score of all the instances together, such as calibration: Tukey's pseudo-values, centred on the score."""
+    """Return Tukey's pseudo-values, centred on the score, for a score of all instances at once, as calibration is."""
     without = {}
     for fold, stats in run.left_out.items():
         found = [stat for stat in stats if stat.count and stat.is_score(metric, split, perturbation)]

@@ -60,7 +60,7 @@ class Schema(Loose):
 
 
 def plain_schema(runs: Sequence[HelmRun]) -> Schema:
-    """For a suite that comes without one: the groups that its runs name."""
+    """Make a schema, for a suite that has none, from the groups that its runs name."""
     return Schema(run_groups=[RunGroup(name=name) for name in group_names(runs)])
 
 

@@ -87,7 +87,7 @@ class Scoreboard:
         return rows
 
     def _members(self, runs: Sequence[HelmRun]) -> dict[str, dict[str, list[HelmRun]]]:
-        """By group, and then by HELM's model."""
+        """Return the scored runs by group, and then by HELM's model."""
         members: dict[str, dict[str, list[HelmRun]]] = defaultdict(lambda: defaultdict(list))
         for run in runs:
             for group in self._schema.groups_of(run):
@@ -163,7 +163,7 @@ class Scoreboard:
             return unknown | caveat
 
     def _compare_variants(self, lines: list[_Line], comparisons: int) -> None:
-        """Each against the first of its entry, on the instances that both answered."""
+        """Compare each variant with the first of its entry, on the instances that both answered."""
         firsts: dict[str, _Line] = {}
         for line in lines:
             if line.entrant.family is None:
@@ -223,7 +223,7 @@ def _ends(name: str, sample: Sample | None) -> Row:
 
 
 def _worst_cases(runs: list[HelmRun], metric: str, split: str) -> Row:
-    """Only where every run was perturbed, so that the figure is over the same scenarios as the score."""
+    """A worst case is given only if every run was perturbed, so that it covers the same scenarios as the score."""
     columns: Row = {}
     for name in _WORST_CASES:
         if all(run.was_perturbed(name) for run in runs):

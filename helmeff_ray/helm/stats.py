@@ -103,7 +103,7 @@ class InstanceTable:
                     self._columns[name.name, name.split, name.sub_split].extend((position, stat.count, stat.sum))
 
     def values(self, metric: str, split: str | None = None) -> Iterator[Value]:
-        """Without a split, those of every split."""
+        """Return the values of one split, or of every split if none is given."""
         for (name, own_split, sub_split), column in self._columns.items():
             if name == metric and (split is None or own_split in (split, _EVERY_SPLIT)):
                 for position, count, total in zip(column[::3], column[1::3], column[2::3], strict=True):

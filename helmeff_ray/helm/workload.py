@@ -71,7 +71,7 @@ def mean_of(rows: Sequence[Row], by_requests: bool = False) -> Row:
 
 
 def scenario_rows(run: HelmRun, pricer: Pricer) -> list[Row]:
-    """As in HELM: each split and perturbation apart, with the mean over train trials of the mean over requests."""
+    """Keep each split and perturbation apart, and average over requests and then over train trials, as HELM does."""
     return [
         key | mean_of([mean_of(trial, by_requests=True) for _, trial in grouped(members, "train_trial")])
         for key, members in grouped(instance_rows(run, pricer), "helm_model", "scenario", "split", "perturbation")
@@ -79,6 +79,6 @@ def scenario_rows(run: HelmRun, pricer: Pricer) -> list[Row]:
 
 
 def group_rows(runs: Sequence[HelmRun], pricer: Pricer) -> list[Row]:
-    """As in HELM: each scenario of a group counts alike."""
+    """Average each group's scenarios with equal weights, as HELM does."""
     rows = [row | {"group": group} for run in runs for row in scenario_rows(run, pricer) for group in run.spec.groups]
     return [key | mean_of(members) for key, members in grouped(rows, "helm_model", "group", "split", "perturbation")]

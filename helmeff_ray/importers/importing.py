@@ -136,7 +136,7 @@ def apply_flags(
     architectures: Mapping[str, tuple[Architecture, Anatomy]],
     limits: ServerLimits,
 ) -> None:
-    """And then each format's own rules, which depend on them."""
+    """Apply the options, and then each format's own rules, which depend on them."""
     scales, gpu_counts = by_target("scale", scale, found), by_target("gpus", gpus, found)
     if not all(math.isfinite(value) and value > 0 for value in [*scales.values(), *gpu_counts.values()]):
         raise InputError(f"{flag('--scale')} and {flag('--gpus')} take numbers above 0.")

@@ -107,7 +107,7 @@ def _head(path: Path) -> bytes:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Without hidden files and editors' backups."""
+    """List a folder without its hidden files and editors' backups."""
     return [path for path in sorted(folder.iterdir()) if not _HIDDEN_OR_BACKUP.search(path.name)]
 
 
@@ -119,7 +119,7 @@ def _is_result(path: Path) -> bool:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """And its folders that hold a tool's results, since some tools make one for each test."""
+    """List a folder's files, and its subfolders of a tool's results, since some tools make one for each test."""
     suffixes = {suffix for importer in IMPORTERS for suffix in importer.suffixes}
     files = [
         file

@@ -36,11 +36,11 @@ _OF_A_JOB = ("slurm.log", "job.sbatch")
 class RunRecord(BaseModel):
     """What a run knows apart from its targets."""
 
-    # Its own config and history come last.
+    # The run's own config and history come last.
     origins: list[Origin]
     prices: dict[str, Price]
     hardware: list[dict[str, Any]]
-    # Those that no row stands for: a cost model of HELM's, or a target that never ran.
+    # The targets that no row stands for: a cost model of HELM's, or a target that never ran.
     other_targets: dict[str, TargetRecord] = {}
 
 

@@ -107,7 +107,7 @@ def _mispredicted(fitted: Stages, checked: Stages, limits: ServerLimits) -> str 
 
 
 def trials_disagree(ours: pa.Table, theirs: pa.Table) -> str | None:
-    """By the model that replies name, and by each shared cell's quickest trial, which queueing changes least."""
+    """Compare the model that replies name, and each shared cell's quickest trial, which queueing changes least."""
     before, after = (set(rows.filter(SUCCEEDED)["answered_by"].drop_null().to_pylist()) for rows in (ours, theirs))
     if before and after and before.isdisjoint(after):
         return f"its replies name the model {min(after)}, and the earlier run's name {min(before)}"

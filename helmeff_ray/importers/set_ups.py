@@ -53,7 +53,7 @@ _SET_UP = (
     "model", "provider", "backend", "quantization", "kv_cache_dtype", "spec_decoding", "tp", "pp", "dp", "ep", "layout",
     "gpus", "dtype", "device", "kind",
 )  # fmt: skip
-# Those that are fields of a target, and those that it keeps among its engine's settings.
+# Some of these columns are fields of a target, and it keeps the others among its engine's settings.
 _FIELDS = ("device", "tp", "pp", "gpus", "dtype")
 _SETTINGS = ("backend", "quantization", "kv_cache_dtype", "spec_decoding", "dp", "ep", "layout")
 # In these, a blank means that the feature is off. Elsewhere, a blank beside a single value means that value.
@@ -70,7 +70,7 @@ def name_of(path: Path) -> str:
 
 
 def targets_of(table: RequestTable, rows: pa.Table, file_name: str) -> list[Imported]:
-    """Each with its rows as `trials`."""
+    """Return the targets, each with its rows as `trials`."""
     for name in ("target", "model"):
         _refuse_unplaced_rows(table, name)
     for name in {*_SET_UP} & {field.name for field in rows.schema if field.type == pa.string()}:

@@ -14,27 +14,22 @@ import pyarrow.compute as pc
 from helmeff_ray.arguments import flag
 from helmeff_ray.errors import InputError
 from helmeff_ray.importers.imported import Imported, ImportedStage
+from helmeff_ray.models.fits.columns import floats
 from helmeff_ray.models.fits.samples import Floats
-from helmeff_ray.simulator.stage_summary import PERCENTILES, SLO, Requests, summarize
+from helmeff_ray.simulator.stage_summary import BURST_SHARE, PERCENTILES, SLO, Requests, summarize
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.store.stages import as_load_rows
-from helmeff_ray.workload import workload as traffic
+from helmeff_ray.workload import workload
 from helmeff_ray.workload.tables.reader import Mask
 
 WAITS = ("first_token", "token", "runtime")
 # Rounded times, and clocks that are read a moment apart, make neighbours overlap by this much.
 _SLACK_S, _SLACK_SHARE = 0.001, 0.02
-# Arrivals within this share of a request's runtime are one burst, and have no rate.
-_BURST_SHARE = 0.1
 # With this share of a cap on concurrency in use, the cap set the pace. Evenly spaced requests never wait below it.
 FULL_SHARE, _FULL_SHARE_IF_CONSTANT = 0.8, 0.98
 # Rounded times blur the most requests in flight by up to this share.
 _PEAK_TOLERANCE = 0.1
 _WARM_UP = re.compile(r"warm[\W_]?up", re.IGNORECASE)
-
-
-def floats_of(rows: pa.Table, name: str) -> Floats:
-    return rows[name].cast(pa.float64()).to_numpy()
 
 
 def overlapping(start_s: Floats, runtime_s: Floats, tick_s: float = 0) -> Mask:
@@ -53,8 +48,8 @@ def _ends(start_s: Floats, runtime_s: Floats) -> Floats:
 
 
 def peak_in_flight(rows: pa.Table) -> int:
-    start_s = floats_of(rows, "arrival_s")
-    starts, ends = np.sort(start_s), np.sort(np.maximum(_ends(start_s, floats_of(rows, "runtime_s")), start_s))
+    start_s = floats(rows, "arrival_s")
+    starts, ends = np.sort(start_s), np.sort(np.maximum(_ends(start_s, floats(rows, "runtime_s")), start_s))
     return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts)).max())
 
 
@@ -77,12 +72,12 @@ def apply_cap_to_rows(record: StageRecord, cap: int | None, rows: pa.Table) -> N
     """Start times, where the rows have them, must show that the cap was reached and not passed."""
     is_timed = "arrival_s" in rows.column_names and not rows["arrival_s"].null_count
     if cap and not (is_timed and abs(peak_in_flight(rows) - cap) > _PEAK_TOLERANCE * cap):
-        apply_cap(record, cap, len(rows), float(np.nan_to_num(floats_of(rows, "runtime_s")).mean()))
+        apply_cap(record, cap, len(rows), float(np.nan_to_num(floats(rows, "runtime_s")).mean()))
 
 
 def stage_name(record: StageRecord) -> str:
     """An imported rate may have been measured, so the name keeps four of its digits."""
-    return traffic.stage_name(record.arrivals, record.rate and float(f"{record.rate:.4g}"), record.concurrency)
+    return workload.stage_name(record.arrivals, record.rate and float(f"{record.rate:.4g}"), record.concurrency)
 
 
 def add_stage(target: Imported, name: str, stage: ImportedStage) -> None:
@@ -128,8 +123,8 @@ def _is_same(one: ImportedStage, other: ImportedStage) -> bool:
 def timed_stage(rows: pa.Table, record: StageRecord) -> ImportedStage:
     """A stage from rows with any of the columns of load rows. Its rate and length are taken from their times."""
     rows = as_load_rows(rows, "", "").sort_by("arrival_s")
-    count, span = len(rows), float(np.ptp(floats_of(rows, "arrival_s")))
-    if span > _BURST_SHARE * (pc.approximate_median(rows["runtime_s"]).as_py() or 0):
+    count, span = len(rows), float(np.ptp(floats(rows, "arrival_s")))
+    if span > BURST_SHARE * (pc.approximate_median(rows["runtime_s"]).as_py() or 0):
         record.seconds = record.seconds or span * count / (count - 1)
         if record.arrivals != "users" and record.purpose != "probe":
             record.rate = record.rate or (count - 1) / span
@@ -138,7 +133,7 @@ def timed_stage(rows: pa.Table, record: StageRecord) -> ImportedStage:
 
 
 def from_zero(rows: pa.Table) -> pa.Table:
-    """With the first arrival as the stage's start."""
+    """Shift the arrivals so that the first is at the stage's start."""
     start = pc.min(rows["arrival_s"])
     for name in {"arrival_s", "sent_s"} & set(rows.column_names):
         rows = rows.set_column(rows.column_names.index(name), name, pc.subtract(rows[name], start))

@@ -161,7 +161,7 @@ def _in_seconds(table: RequestTable, notes: list[str]) -> pa.Table:
 
 
 def _unit_of(heading: str) -> str | None:
-    """Its last word, or the one before the statistic."""
+    """The unit is the heading's last word, or the word before its statistic."""
     return unit_in(heading) or unit_in(re.sub(r"(?i)\W*_?(mean|avg|median|p\d+)\W*$", "", heading))
 
 

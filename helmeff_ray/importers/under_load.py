@@ -15,7 +15,6 @@ from helmeff_ray.importers.imported import Imported
 from helmeff_ray.importers.stages import (
     add_stage,
     apply_cap_to_rows,
-    floats_of,
     from_zero,
     overlapping,
     peak_in_flight,
@@ -23,7 +22,7 @@ from helmeff_ray.importers.stages import (
     timed_stage,
     untimed_stage,
 )
-from helmeff_ray.models.fits.columns import split_by
+from helmeff_ray.models.fits.columns import floats, split_by
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.workload.tables.clock import START_HEADINGS, TIME_COLUMNS, read_times, tick_of, time_column
 from helmeff_ray.workload.tables.columns import Column, plain
@@ -100,9 +99,9 @@ def separate_load(target: Imported, clock: Clock | None, file_name: str) -> None
         rows = rows.drop_columns("request_rate")
     loaded = np.full(len(rows), bool(clock and clock.of_arrivals))
     if "request_rate" in rows.column_names:
-        loaded |= floats_of(rows, "request_rate") > 0
+        loaded |= floats(rows, "request_rate") > 0
         if not (clock and clock.of_arrivals) and "concurrency" in rows.column_names:
-            loaded &= floats_of(rows, "concurrency") != 1  # One at a time, whatever the rate.
+            loaded &= floats(rows, "concurrency") != 1  # One at a time, whatever the rate.
     if clock and not loaded.any():
         rows, loaded = _by_overlap(target, rows, clock)
     target.trials = None if loaded.all() else rows.filter(~loaded)
@@ -137,7 +136,7 @@ def _by_overlap(target: Imported, rows: pa.Table, clock: Clock) -> tuple[pa.Tabl
 
 
 def _overlapped(rows: pa.Table, clock: Clock) -> Mask:
-    times, runtime_s = floats_of(rows, "arrival_s"), np.nan_to_num(floats_of(rows, "runtime_s"))
+    times, runtime_s = floats(rows, "arrival_s"), np.nan_to_num(floats(rows, "runtime_s"))
     distinct = len(np.unique(times))
     # One time may be given to a whole group of requests that ran one after another.
     if distinct <= len(times) / 2:
@@ -173,11 +172,11 @@ def _add_stages(target: Imported, rows: pa.Table, clock: Clock | None, file_name
         name = stated.get("stage") or (f"{file_name}/{stage_name(record)}" if keys else file_name)
         if not is_timed:
             if clock and not (record.rate or record.concurrency):
-                record.rate = (len(part) - 1) / (np.ptp(floats_of(part, "arrival_s")) or math.inf) or None
+                record.rate = (len(part) - 1) / (np.ptp(floats(part, "arrival_s")) or math.inf) or None
             add_stage(target, name, untimed_stage(part, record))
             continue
         for test in _tests_in(part, record, name):
-            arrival_s = floats_of(test, "arrival_s")
+            arrival_s = floats(test, "arrival_s")
             has_own_clock = 0 <= arrival_s.min() <= np.ptp(arrival_s)
             add_stage(
                 target, name, timed_stage(test if has_own_clock else from_zero(test), record.model_copy(deep=True))
@@ -188,7 +187,7 @@ def _stage_keys(rows: pa.Table, is_timed: bool) -> list[str]:
     keys = [name for name in ("stage", "request_rate", "concurrency") if name in rows.column_names]
     if "concurrency" in keys and is_timed:
         # A count of the requests in flight goes up and down, and a number of users does not.
-        users = np.nan_to_num(floats_of(rows, "concurrency"))
+        users = np.nan_to_num(floats(rows, "concurrency"))
         in_order = np.count_nonzero(np.diff(users)) < len(np.unique(users))
         if "stage" in keys or not (in_order and _is_a_setting(rows["concurrency"])):
             keys.remove("concurrency")
@@ -212,7 +211,7 @@ def _record_of(rows: pa.Table, name: str, is_timed: bool) -> StageRecord:
 
 def _tests_in(rows: pa.Table, record: StageRecord, name: str) -> list[pa.Table]:
     """Times that start again from 0, in a file that is otherwise in order, are another test's or another client's."""
-    arrival_s, runtime_s = floats_of(rows, "arrival_s"), np.nan_to_num(floats_of(rows, "runtime_s"))
+    arrival_s, runtime_s = floats(rows, "arrival_s"), np.nan_to_num(floats(rows, "runtime_s"))
     span_s = float(np.ptp(arrival_s))
     starts = np.flatnonzero(-np.diff(arrival_s) > np.maximum(runtime_s.max(), arrival_s[:-1] / 2)) + 1
     if not 0 < len(starts) < len(rows) / 20 or arrival_s.min() > span_s:

@@ -218,18 +218,18 @@ class Clients:
         return StageResult(rows, cut_short, reduce(AskedLengths.plus, (own.asked for own in tally.counts)))
 
 
-def _lengths(traffic: Workload) -> tuple[np.ndarray, np.ndarray]:
-    return traffic.prompt_tokens, traffic.output_tokens
+def _lengths(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
+    return workload.prompt_tokens, workload.output_tokens
 
 
 def _shares(stage: Stage, most_requests: int, clients: int, surcharge_usd: float) -> list[Share]:
     """Every client takes each nth request, and each nth user."""
-    traffic, prefix_seed, shares = stage.traffic, secrets.randbits(64), []
+    workload, prefix_seed, shares = stage.traffic, secrets.randbits(64), []
     for number in range(clients):
         own = slice(number, None, clients)
-        arrivals = None if traffic.arrival_s is None else traffic.arrival_s[own]
+        arrivals = None if workload.arrival_s is None else workload.arrival_s[own]
         users = stage.concurrency and len(range(stage.concurrency)[own])
-        part = replace(stage, traffic=Workload(traffic.prompt_tokens[own], traffic.output_tokens[own], arrivals))
+        part = replace(stage, traffic=Workload(workload.prompt_tokens[own], workload.output_tokens[own], arrivals))
         own_requests = len(range(most_requests)[own])
         shares.append(Share(replace(part, concurrency=users), own_requests, prefix_seed, surcharge_usd))
     return shares

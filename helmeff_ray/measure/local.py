@@ -44,7 +44,7 @@ class _Pool(NamedTuple):
 
 
 class LocalExecutor:
-    """Each GPU runs one target at a time. Without one, so does the CPU."""
+    """Each GPU runs one target at a time. On a machine with no GPU, the CPU does."""
 
     def __init__(self, config: Config) -> None:
         self._cluster, self._seed = config.cluster, config.seed

@@ -24,7 +24,7 @@ _RAN_EAGERLY = "ran eagerly, as it could not be replayed as CUDA graphs, so its 
 
 
 def caveats_of(target: Target) -> Iterator[str]:
-    """Where the values of the weights decide the time."""
+    """Return the caveats of a target whose runtime depends on the values of its weights."""
     if target.weights != "random":
         return
     if any(part and part.experts > 1 for part in (target.architecture, target.anatomy)):

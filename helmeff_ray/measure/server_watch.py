@@ -62,7 +62,7 @@ class ServerWatch:
         return ready
 
     async def require_alive(self) -> None:
-        await asyncio.sleep(_POLL_S)  # Its connections close a moment before its process ends.
+        await asyncio.sleep(_POLL_S)  # A server's connections close a moment before its process ends.
         await self._look()
 
     async def until_death(self) -> None:
@@ -70,5 +70,5 @@ class ServerWatch:
             await self.require_alive()
 
     async def stop(self) -> None:
-        with contextlib.suppress(WorkerLost):  # Its own watcher ends it then.
+        with contextlib.suppress(WorkerLost):  # If the worker is lost, the server's own watcher ends it.
             await self._ask("stop_server", _STOP_TIMEOUT_S)

@@ -49,7 +49,7 @@ class Access:
 
 
 def key_advice(access: Access) -> str:
-    """To be added to a refusal that a key would have prevented."""
+    """Return the advice to add to a refusal that a key would have prevented."""
     target = access.target
     if access.key or target.endpoint is None:
         return ""
@@ -59,7 +59,7 @@ def key_advice(access: Access) -> str:
 class ServiceJob(Job):
     """A resume keeps a target's record only if it has trials, `stages` or `scores`."""
 
-    # Its server listens on loopback. With this set, a driver on another node reaches it through a gateway.
+    # The server listens on loopback. With this set, a driver on another node reaches it through a gateway.
     reachable_from_driver = False
 
     def __init__(

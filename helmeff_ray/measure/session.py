@@ -130,13 +130,13 @@ class RetryPolicy:
             raise GiveUp(f"{measured.error}{self._key_advice if measured.http_status in (401, 403) else ''}")
 
     def pause_before_retry(self, attempt: Attempt, failures: int) -> float:
-        """For a request that must itself be answered, and has now failed that many times."""
+        """Apply the retry policy to a request that must itself be answered, and has now failed that many times."""
         if failures >= (_TRIES_WHEN_RATE_LIMITED if attempt.measured.status is Status.RATE_LIMITED else _TRIES):
             raise GiveUp(f"a request failed {failures} times, the last with: {attempt.measured.error}")
         return _asked_pause_s(attempt) or _back_off_s(failures)
 
     def after(self, cell: Cell, attempt: Attempt) -> Next:
-        """For a timed request, which any later request of its cell can replace."""
+        """Apply the retry policy to a timed request, which any later request of its cell can replace."""
         asked_s, measured, has_answered = _asked_pause_s(attempt), attempt.measured, bool(self._answered_cells)
         if measured.ok:
             self._answered_cells.add(cell)

@@ -71,7 +71,7 @@ def _with_simulators(targets: list[ShownTarget], load: Load) -> list[ShownTarget
 def _add_curves(load: Load, simulated: list[ShownTarget]) -> None:
     most = _MOST_CURVES if load.was_asked_for else _MOST_UNASKED_CURVES
     for mix in load.mixes:
-        if (traffic := _workload_of(mix)) is None:
+        if (workload := _workload_of(mix)) is None:
             continue
         # The first mix is what all targets are ranked on. Another is worth a curve only beside its stages.
         owners = [one for one in simulated if mix is load.mixes[0] or any(stage.target is one for stage in mix.stages)]
@@ -80,11 +80,11 @@ def _add_curves(load: Load, simulated: list[ShownTarget]) -> None:
         is_ranked = load.was_asked_for and any(load.slo.limits) and mix is load.mixes[0]
         for target in owners:
             calibration = calibration_of(target.stored)
-            rows = latency_curve(calibration, traffic, load.slo.limits, as_capacity=is_ranked)
+            rows = latency_curve(calibration, workload, load.slo.limits, as_capacity=is_ranked)
             if load.slo.percentile not in PERCENTILES:
-                rows = [row | _at_other_percentile(calibration, traffic, row, load.slo) for row in rows]
+                rows = [row | _at_other_percentile(calibration, workload, row, load.slo) for row in rows]
             load.curves.append(Curve(target, mix, rows, calibration.check_error))
-            load.notes += [(target.name, note) for note in simulation_notes(target.stored, traffic)]
+            load.notes += [(target.name, note) for note in simulation_notes(target.stored, workload)]
 
 
 def _at_other_percentile(
@@ -92,14 +92,14 @@ def _at_other_percentile(
 ) -> dict[str, float | None]:
     """A curve's rows have only the usual percentiles, so their stage is simulated again."""
     server = server_of(calibration)
-    traffic = lengths.at_rate(row["rate"], row["requests"] / row["rate"], np.random.default_rng(0))
-    return times_at(slo, serve(server, traffic).as_seen(server.delay))
+    workload = lengths.at_rate(row["rate"], row["requests"] / row["rate"], np.random.default_rng(0))
+    return times_at(slo, serve(server, workload).as_seen(server.delay))
 
 
 def _workload_of(mix: Mix) -> Workload | None:
     """The user's own requests, or else those of its stages. The simulator has no prefix cache."""
-    if mix.traffic is not None or mix.shared_prefix or mix.lengths is None:
-        return mix.traffic
+    if mix.requests is not None or mix.shared_prefix or mix.lengths is None:
+        return mix.requests
     if measured := [stage.requests for stage in mix.stages if stage.requests is not None]:
         prompt = np.concatenate([requests.prompt_tokens for requests in measured])
         output = np.concatenate([requests.output_tokens for requests in measured])

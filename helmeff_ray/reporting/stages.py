@@ -1,4 +1,4 @@
-"""Measured stages of sustained load, sorted by the lengths of their requests: only like traffic shares a curve."""
+"""Measured stages of sustained load, sorted by the lengths of their requests: only similar workloads share a curve."""
 
 import math
 from dataclasses import dataclass, field
@@ -108,7 +108,7 @@ class Mix:
     shared_prefix: float = 0.0
     # The name and the requests of the file that the user gave, if it is that.
     workload: str | None = None
-    traffic: Workload | None = None
+    requests: Workload | None = None
     stages: list[MeasuredStage] = field(default_factory=list)
 
     def holds(self, stage: MeasuredStage) -> bool:

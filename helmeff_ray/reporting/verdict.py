@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
 
 
 class _Lead(NamedTuple):
-    """Of the best over one rival."""
+    """The best target's lead over one rival."""
 
     rival: Answer
     is_clear: bool
@@ -60,7 +60,7 @@ def _lead_over(best: Answer, rival: Answer, measure: Measure) -> _Lead:
 
 
 def _lead(ranked: list[Answer], measure: Measure) -> _Lead:
-    """Over the nearest rival that is not clearly behind; or else over the runner-up."""
+    """Find the lead over the nearest rival that is not clearly behind, or else over the runner-up."""
     leads = [_lead_over(ranked[0], rival, measure) for rival in ranked[1:]]
     return next((lead for lead in leads if not lead.is_clear), leads[0])
 

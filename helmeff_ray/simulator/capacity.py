@@ -34,7 +34,7 @@ _LEAST_LOAD = 1e-4
 _WARM_UP_SHARE = 0.05
 # A limit that held up the queue for this share of the time is the bottleneck.
 _BINDING_SHARE = 0.01
-# A trace may hold a stray request that the server must refuse. Beyond this share, the traffic does not fit it.
+# A trace may hold a stray request that the server must refuse. Beyond this share, the workload does not fit it.
 _MOST_TOO_LONG = 0.01
 _CURVE_LOADS, _CURVE_REQUESTS = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.86, 0.92, _MOST_LOAD), 3000
 
@@ -56,7 +56,7 @@ class PercentileSLO(NamedTuple):
         return SLO(at_percentile(latencies["first_token"]), at_percentile(latencies["token"]))
 
     def missed(self, requests: Requests) -> list[str]:
-        """The names of the limits that are violated."""
+        """The names of the SLO's metrics that are violated."""
         pairs = zip(SLO._fields, self.times(requests), self.limits, strict=True)
         return [name for name, seconds, limit in pairs if limit and seconds and seconds > limit]
 
@@ -178,9 +178,9 @@ def latency_curve(
     count = steady_requests(server, lengths) if as_capacity else _CURVE_REQUESTS
     rows = []
     for rate in (load * saturation for load in _CURVE_LOADS if saturation):
-        traffic = lengths.at_rate(rate, count / rate, np.random.default_rng(0))
+        workload = lengths.at_rate(rate, count / rate, np.random.default_rng(0))
         row = simulate_stage(
-            calibration, Stage(stage_name("poisson", rate), "poisson", traffic, count / rate), limits or SLO()
+            calibration, Stage(stage_name("poisson", rate), "poisson", workload, count / rate), limits or SLO()
         ).row
         rows.append({"rate": rate, **row, "overloaded": False, "simulated": True})
     return rows

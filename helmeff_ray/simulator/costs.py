@@ -37,7 +37,7 @@ class CostColumns:
         return workload.mean(each_usd * self._served)
 
     def unit(self) -> dict[str, Any]:
-        """By the token; or by the hour, with every replica at its highest rate all the time."""
+        """Return the unit costs. A price by the hour assumes that every replica is always at its highest rate."""
 
         def per_million_at(rate: float, tokens: float) -> float | None:
             usd, usd_per_s = self._by_token, self._price.usd_per_s

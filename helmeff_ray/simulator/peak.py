@@ -29,7 +29,7 @@ _MANY_TOO_SLOW = 20
 
 
 def duration_of(trace: Workload) -> float | None:
-    """With its last tick, or a mean gap after its last request. None without arrival times, and for a burst."""
+    """A trace ends with its last tick, or a mean gap after its last request. A burst or untimed workload has None."""
     if trace.arrival_s is None or (span_s := float(trace.arrival_s[-1])) < LEAST_TRACE_S:
         return None
     if trace.tick_s > 1:
@@ -37,10 +37,10 @@ def duration_of(trace: Workload) -> float | None:
     return span_s * len(trace) / (len(trace) - 1)
 
 
-def _work(server: Server, traffic: Workload) -> tuple[Floats, Floats]:
+def _work(server: Server, workload: Workload) -> tuple[Floats, Floats]:
     """The seconds that each request's prefill, and its decoding, take of a replica whose batch is full."""
     step, bounds = server.step, server.bounds
-    prompt, output = traffic.prompt_tokens.astype(float), traffic.output_tokens.astype(float)
+    prompt, output = workload.prompt_tokens.astype(float), workload.output_tokens.astype(float)
     context = prompt + output / 2
     prefill_s = prompt * (step.prompt_token_s + step.attention_pair_s * prompt / 2 + step.base_s / bounds.step_tokens)
     share_of_batch = np.maximum(1 / bounds.max_sequences, context / bounds.kv_cache_tokens)
@@ -94,7 +94,7 @@ class Peak:
 
     @cached_property
     def _to_replay(self) -> Indices:
-        """All stretches; or, in turn, the next hardest and the one with the next largest burst of prompts."""
+        """Choose all stretches, or else alternate between the next hardest and the next largest burst of prompts."""
         if len(self._trace) <= _MOST_REPLAYED:
             return np.arange(len(self._starts))
         burst_s = _sums(self._prefill_s, self._starts, np.searchsorted(self._arrival_s, self._begins_s + _BURST_S))
@@ -108,7 +108,7 @@ class Peak:
         return np.unique(ranked[: np.searchsorted(np.cumsum(ends - lead_ins), _MOST_REPLAYED) + 1])
 
     def _spans(self, stretches: Indices) -> tuple[Indices, Indices, Indices]:
-        """Where the minute before each begins, whose requests the server is still busy with; its start; its end."""
+        """Return where each stretch's lead-in, which the server is still busy with, begins; then its start and end."""
         starts, ends = self._starts[stretches], self._ends[stretches]
         lead_ins = np.searchsorted(self._arrival_s, self._begins_s[stretches] - _WINDOW_S)
         if len(self._trace) <= _MOST_REPLAYED:
@@ -139,7 +139,7 @@ class _Violations(NamedTuple):
 class _Replay:
     server: Server
     slo: PercentileSLO
-    traffic: Workload
+    workload: Workload
     # The first request of each stretch that is judged, and the one after its last.
     starts: Indices
     ends: Indices
@@ -153,7 +153,7 @@ class _Replay:
             return None
         too_few, enough = least - 1, least
         while not self._meets(enough):
-            if enough >= len(self.traffic):
+            if enough >= len(self.workload):
                 return None
             too_few, enough = enough, 2 * enough - least + 1
         while enough - too_few > 1:
@@ -171,10 +171,10 @@ class _Replay:
 
     @cached_property
     def _alone(self) -> list[_Violations]:
-        return self._violations(serve(self.server, self.traffic, concurrency=1))
+        return self._violations(serve(self.server, self.workload, concurrency=1))
 
     def _meets(self, replicas: int) -> bool:
-        return self._is_inside(self._violations(serve(self.server, self.traffic, replicas=replicas)))
+        return self._is_inside(self._violations(serve(self.server, self.workload, replicas=replicas)))
 
     def _violations(self, served: Served) -> list[_Violations]:
         requests = served.as_seen(self.server.delay)

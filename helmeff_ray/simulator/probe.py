@@ -117,7 +117,7 @@ class _Known:
         return float(burst.runtime_s[burst.ok].max() / max(burst.output_tokens[burst.ok].sum(), 1))
 
     def output(self, seconds: float, most: int = _LONGEST_OUTPUT) -> int:
-        """As many tokens as one sequence gets in this time."""
+        """Return how many tokens one sequence generates in this time."""
         return int(max(min(seconds / self.step_s, most, self.room // 2), _SHORTEST_OUTPUT))
 
     def prompt(self, wanted: float, output: int, seconds: float = math.inf) -> int:
@@ -125,16 +125,16 @@ class _Known:
 
     def stage(self, prompts: ArrayLike, outputs: ArrayLike, arrival_s: ArrayLike = 0.0) -> Stage:
         prompts, outputs, arrival_s = np.broadcast_arrays(prompts, outputs, arrival_s)
-        traffic = Workload(prompts.astype(np.int64), outputs.astype(np.int64), arrival_s.astype(np.float64))
-        return Stage(self.name, "trace", traffic, float(arrival_s.max()) + 1, purpose="probe", keeps_token_times=True)
+        workload = Workload(prompts.astype(np.int64), outputs.astype(np.int64), arrival_s.astype(np.float64))
+        return Stage(self.name, "trace", workload, float(arrival_s.max()) + 1, purpose="probe", keeps_token_times=True)
 
     def one_at_a_time(self, prompts: ArrayLike, output: int, seconds: float) -> Stage:
         stage = self.stage(prompts, output)
-        traffic = replace(stage.traffic, arrival_s=None)
-        return replace(stage, arrivals="users", concurrency=1, traffic=traffic, seconds=seconds)
+        workload = replace(stage.traffic, arrival_s=None)
+        return replace(stage, arrivals="users", concurrency=1, traffic=workload, seconds=seconds)
 
     def burst(self, count: int, prompt: int, shortest: int, longest: int) -> Stage:
-        """Its outputs are staggered, so that it drains through every batch size."""
+        """Make a burst with staggered output lengths, so that it drains through every batch size."""
         return self.stage(prompt, np.linspace(shortest, longest, count).round())
 
 

@@ -12,7 +12,7 @@ _NEVER = 2**62
 
 @dataclass(slots=True, eq=False)
 class Request:
-    # Its place in the workload.
+    # The request's position in the workload.
     index: int
     # A preempted request is computed again, so the tokens that it has generated move from its output to its prompt.
     prompt_tokens: int
@@ -96,7 +96,7 @@ class Scheduler:
         self.cache.used += steps * len(self.running)
 
     def prefill(self) -> tuple[int, int, list[Request]]:
-        """One step, with a token for each running request and waiting prompts in the rest of its budget.
+        """Run one step: a token for each running request, and waiting prompts up to max_num_batched_tokens.
 
         Returns its prompt tokens, their pairs with the tokens that they attend to, and the requests that they complete.
         """

@@ -65,7 +65,7 @@ class Server:
     step: StepTime
     delay: Delay
     bounds: Bounds
-    # Its max_model_len, which a request's prompt and output together must not exceed.
+    # The server's max_model_len, which a request's prompt and output together must not exceed.
     context_tokens: float = math.inf
 
     @property

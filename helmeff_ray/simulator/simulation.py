@@ -32,19 +32,19 @@ class Simulated:
 
 
 def simulate_stage(calibration: Calibration, stage: Stage, limits: SLO, replicas: int = 1) -> Simulated:
-    traffic, concurrency = stage.traffic, stage.concurrency
+    workload, concurrency = stage.traffic, stage.concurrency
     # A trace's rate is not steady, so it says nothing about saturation.
     rate = None if stage.arrivals == "trace" else stage.rate
     server = server_of(calibration)
     is_open_loop = concurrency is None
-    saturation = replicas * saturation_rate(server, traffic) if rate else 0
+    saturation = replicas * saturation_rate(server, workload) if rate else 0
 
     def simulated(one: Server) -> tuple[Served, Requests, dict[str, Any]]:
-        served = serve(one, traffic, concurrency, replicas, stage.seconds)
+        served = serve(one, workload, concurrency, replicas, stage.seconds)
         requests = served.as_seen(one.delay)
         if not is_open_loop:
             # One that is too large fails at once, if the users got as far.
-            reached = np.arange(len(traffic)) <= np.flatnonzero(np.r_[True, requests.ok])[-1] + (concurrency or 0)
+            reached = np.arange(len(workload)) <= np.flatnonzero(np.r_[True, requests.ok])[-1] + (concurrency or 0)
             begun = np.flatnonzero(~np.isnan(requests.arrival_s) & reached)
             requests = taken(requests, begun[np.argsort(requests.arrival_s[begun], kind="stable")])
         if not saturation or not requests.ok.any():
@@ -66,7 +66,7 @@ def simulate_stage(calibration: Calibration, stage: Stage, limits: SLO, replicas
         is_known = row[name] is not None
         row |= {f"{name}_low": min(rates) if is_known else None, f"{name}_high": max(rates) if is_known else None}
 
-    notes = beyond_reach(calibration, traffic, served.usages)
+    notes = beyond_reach(calibration, workload, served.usages)
     row["extrapolated"] = bool(notes)
     row["preemptions"] = sum(usage.preemptions for usage in served.usages)
     row["most_sequences"] = max((usage.most_sequences for usage in served.usages), default=0)
@@ -83,8 +83,8 @@ def size_limit_of(server: Server) -> str:
     return f"{what} of {server.longest_request:,.0f} tokens"
 
 
-def too_long(server: Server, traffic: Workload) -> NDArray[np.bool_]:
-    return traffic.prompt_tokens.astype(np.int64) + traffic.output_tokens > server.longest_request
+def too_long(server: Server, workload: Workload) -> NDArray[np.bool_]:
+    return workload.prompt_tokens.astype(np.int64) + workload.output_tokens > server.longest_request
 
 
 def server_of(calibration: Calibration) -> Server:
@@ -128,14 +128,14 @@ def saturation_rate(server: Server, lengths: Workload) -> float:
     return float(len(began_at) / np.nanmax(served.ended_at))
 
 
-def beyond_reach(calibration: Calibration, traffic: Workload, usages: Sequence[Usage]) -> list[str]:
+def beyond_reach(calibration: Calibration, workload: Workload, usages: Sequence[Usage]) -> list[str]:
     reach, notes = calibration.reach, []
-    prompts = traffic.prompt_tokens.astype(np.int64)
+    prompts = workload.prompt_tokens.astype(np.int64)
     longer = (prompts > _LENGTH_MARGIN * reach.prompt_tokens) | (
-        prompts + traffic.output_tokens > _LENGTH_MARGIN * reach.request_tokens
+        prompts + workload.output_tokens > _LENGTH_MARGIN * reach.request_tokens
     )
     if longer.any():
-        share = np.average(longer, weights=traffic.counts)
+        share = np.average(longer, weights=workload.counts)
         notes.append(
             f"extrapolated: {f'{share:.1%}' if share >= 0.001 else 'under 0.1%'} of the requests are longer than any "
             f"that was measured ({reach.prompt_tokens:,} tokens of prompt, {reach.request_tokens:,} in all)"

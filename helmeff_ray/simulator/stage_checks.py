@@ -75,7 +75,7 @@ def judge(record: StageRecord, rows: pa.Table, limits: SLO) -> Verdict:
             figures |= {"requests_per_s": None, "output_tokens_per_s": None}
         if spoilt:
             figures["share_within_limits"] = None
-        elif is_buffered(figures):  # Its TPOT would pass any limit, so it is judged as if it had no streams.
+        elif is_buffered(figures):  # Its TPOT would meet any SLO, so it is judged as if it had no streams.
             figures["share_within_limits"] = slo_attainment(
                 replace(requests, first_token_s=np.full(len(rows), np.nan)), limits
             )
@@ -117,7 +117,7 @@ def _short_lengths(record: StageRecord, figures: Mapping[str, float | None], cou
         if asked is None or (got := figures.get(name)) is None:
             continue
         slack = max(least_slack, LENGTH_TOLERANCE * asked)
-        if not record.was_played_here:  # Another tool states the mean that it drew from, not the mean that it drew.
+        if not record.was_run_here:  # Another tool states the mean that it drew from, not the mean that it drew.
             slack += _SAMPLING_SLACK * (figures.get(f"{name}_std") or 0) / math.sqrt(max(count, 1))
         if got < asked - slack:
             yield f"its {words} have {_tokens(got)} tokens on average, for {_tokens(asked)} asked"

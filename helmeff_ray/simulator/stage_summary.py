@@ -34,13 +34,13 @@ _LEAST_FOR_A_TREND = 8
 _BACKLOG_SCORE, _BACKLOG_SHARE = 3, 0.25
 _MOMENTS_A_QUARTER = 20
 # Arrivals within this share of a request's latency are one burst, and have no rate.
-_BURST_SHARE = 0.1
+BURST_SHARE = 0.1
 # The first and last Poisson arrivals lie up to about this many mean gaps inside their stage.
 _EDGE_GAPS = 6
 # A steady part must be this share of the ramp-up before it.
 _LEAST_WINDOW_SHARE = 0.9
 _INSTANT_S = 1e-9
-# Its multiples are spread evenly over 0 to 1.
+# The fractional parts of this number's multiples are spread evenly over 0 to 1.
 GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -175,7 +175,7 @@ def _median_runtime_s(requests: Requests) -> float:
 
 
 def _is_burst(requests: Requests) -> bool:
-    return bool(np.ptp(requests.arrival_s) <= _BURST_SHARE * _median_runtime_s(requests))
+    return bool(np.ptp(requests.arrival_s) <= BURST_SHARE * _median_runtime_s(requests))
 
 
 def _outlasts_its_requests(requests: Requests) -> bool:
@@ -236,7 +236,7 @@ def _percentile_columns(name: str, times: Floats) -> Iterator[tuple[str, float |
 
 
 def _quantile(ordered: Floats, share: float) -> float | None:
-    """None where it lies among the failed requests, or beyond all that were seen."""
+    """The quantile is None where it lies among the failed requests, or beyond all the times that were seen."""
     if not len(ordered) or share > 1:
         return None
     position = share * (len(ordered) - 1)

@@ -24,7 +24,7 @@ def now() -> str:
 
 
 def without_scale_caveat(caveat: str | None, scale: float) -> str | None:
-    """For a figure that is made from the runtimes as they were before scaling."""
+    """Leave out the caveat about scaling, for a figure that is made from the unscaled runtimes."""
     if caveat is None or scale == 1:
         return caveat
     return caveat.replace(scale_caveat(scale), "").replace("; ; ", "; ").strip("; ") or None
@@ -86,7 +86,7 @@ class StageRecord(Record):
     summary: dict[str, float] = {}
 
     @property
-    def was_played_here(self) -> bool:
+    def was_run_here(self) -> bool:
         """False for a stage that was imported from another tool."""
         return self.asked is not None
 
@@ -122,7 +122,7 @@ class TargetRecord(Record):
     helm_model: dict[str, Any] | None = None
     warnings: list[str] = []
     skipped_cells: dict[str, list[str]] = {}
-    # Those of its reasons under which another cell was measured in their place.
+    # The reasons in `skipped_cells` for which another cell was measured instead.
     adapted: list[str] = []
     # The least output cap that its endpoint has turned out to take.
     least_output_tokens: int | None = None

@@ -26,7 +26,7 @@ from helmeff_ray.targets.cut_down import paper_model
 from helmeff_ray.targets.registry import engines, stored_spec
 from helmeff_ray.targets.specs import EngineSpec
 from helmeff_ray.textfile import read_text
-from helmeff_ray.workload.stages import identity_of, stages_of, traffic_of_grid
+from helmeff_ray.workload.stages import identity_of, stages_of, workload_of_grid
 
 # In a target's record: the factor for those of its stored rows whose caveat does not say that they were scaled.
 _SCALE_ON_READING = "scale_on_reading"
@@ -161,7 +161,7 @@ def _with_shipped_tiers(price: Price, model_id: str | None) -> Price:
 def _recover_asked_lengths(manifest: Manifest) -> None:
     """Earlier releases kept only a checksum of what a stage asked for, and a warning where replies were far shorter."""
     stages = [stage for record in manifest.targets.values() for stage in record.stages.values()]
-    unknown = [stage for stage in stages if stage.was_played_here and stage.asked_output_tokens is None]
+    unknown = [stage for stage in stages if stage.was_run_here and stage.asked_output_tokens is None]
     for stage in unknown:
         if said := _SHORT_REPLIES.search(" ".join(stage.warnings)):
             stage.asked_output_tokens = float(said[1].replace(",", ""))
@@ -170,10 +170,10 @@ def _recover_asked_lengths(manifest: Manifest) -> None:
     load = LoadTest.model_validate(manifest.config["load"])
     if not load.takes_grid:
         return
-    lengths = traffic_of_grid(grid_cells(Grid.model_validate(_without_concurrency(manifest.config["grid"]))))
+    lengths = workload_of_grid(grid_cells(Grid.model_validate(_without_concurrency(manifest.config["grid"]))))
     identities = {identity_of(planned.draw()) for planned in stages_of(load, lengths, manifest.config["seed"])}
     for stage in (stage for stage in unknown if stage.asked in identities):
-        # Of a grid of several lengths, which requests succeeded is not known here.
+        # If the grid has several lengths, their mean depends on which requests succeeded, which is not known here.
         if np.ptp(lengths.prompt_tokens) == 0:
             stage.asked_prompt_tokens = float(lengths.prompt_tokens[0])
         if np.ptp(lengths.output_tokens) == 0:
@@ -189,7 +189,7 @@ def _without_concurrency(grid: dict[str, Any]) -> dict[str, Any]:
 def _complete_cut_down_model(record: TargetRecord) -> None:
     """Earlier releases stored the log of a cut-down model as it ran, unless --scale and --gpus were given."""
     settings = record.settings
-    # Of all imported trials, only a log's come with both an architecture and a name for HELM.
+    # Only trials that were imported from a log come with both an architecture and a name for HELM.
     if not (settings.get("source") and settings.get("architecture") and record.helm_name) or record.helm_model:
         return
     logged = Architecture(**settings["architecture"])

@@ -49,7 +49,7 @@ class Listing:
         return max((int(match[1]) for name in names if (match := _PART_NAME.fullmatch(name))), default=0)
 
     def open(self, part: Part) -> BinaryIO:
-        """Under either of its names, which it may be changing just now."""
+        """Open the part under either of its names, since it may be in the middle of a rename."""
         for path in (self.folder / part.name, pending_path(self.folder, part.name)):
             try:
                 return path.open("rb")

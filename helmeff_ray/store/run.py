@@ -96,7 +96,7 @@ class Run:
         return list_parts(self.folder)
 
     def trials_left(self, trials: pa.Table) -> dict[str, int]:
-        """For each finished target that has lost trials, how many it still has. `trials` needs COUNTED_COLUMNS."""
+        """Count what each finished target that has lost trials still has. `trials` needs COUNTED_COLUMNS."""
         # An import counts all of its rows, and a sweep only its good, timed ones.
         found = count_by_target(trials if self.is_imported else trials.filter(SUCCEEDED & ~pc.field("warmup")))
         records = self.manifest.targets.items()
@@ -229,7 +229,7 @@ class RunTarget:
 
     @property
     def entry(self) -> dict[str, Any]:
-        """Its model entry or variant in the run's config. Empty for an imported target."""
+        """The target's model entry or variant in the run's config. It is empty for an imported target."""
         entry = self.run.config("model").get(self.model) or {}
         return dict((entry.get("variants") or {}).get(self.variant) or entry)
 

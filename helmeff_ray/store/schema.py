@@ -59,7 +59,7 @@ TRIALS = pa.schema(
 
 # Filters on those columns.
 SUCCEEDED = pc.field("status") == Status.OK.value
-# `Cell.served_alone`, for rows.
+# Rows whose request was the only one in flight.
 IS_SERVED_ALONE = pc.field("concurrency") == SERVED_ALONE
 # The trials that a fit or a replay may use.
 TIMED_ALONE = SUCCEEDED & ~pc.field("warmup") & IS_SERVED_ALONE

@@ -8,7 +8,7 @@ from helmeff_ray.targets.architecture import Architecture
 
 
 class Unsizable(Exception):
-    """Its message completes "it cannot be sized, since"."""
+    """A model cannot be sized. The message completes the sentence "it cannot be sized, since"."""
 
 
 @dataclass(frozen=True)
@@ -95,5 +95,5 @@ class Anatomy:
 
     @property
     def active_parameters(self) -> int:
-        """All but the experts that a token does not reach."""
+        """Count all parameters but those of the experts that a token does not reach."""
         return self.parameters - round(self.expert_parameters * (1 - self.active_experts / self.experts))

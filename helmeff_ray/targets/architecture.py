@@ -43,7 +43,7 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
-        """Without biases, norms and routers, which are under 0.5% of a real model."""
+        """The count leaves out biases, norms and routers, which are under 0.5% of a real model."""
         layer = self.attention_parameters + self.experts * self.expert_parameters
         cross_attention = self.layers * self.attention_parameters if self.encoder_layers else 0
         embeddings = (1 if self.tied_embeddings else 2) * self.vocabulary + self.learned_positions

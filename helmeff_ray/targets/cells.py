@@ -60,7 +60,7 @@ class Trial:
 
 
 def grid_cells(grid: Grid, recorded: Collection[Cell] = ()) -> list[Cell]:
-    """With an axis left null, the `recorded` cells that match the other axes."""
+    """List the grid's cells. If an axis is null, they are the `recorded` cells that match the other axes."""
     cells: set[Cell] = set()
     for block in (grid, *grid.extra):
         if None in block.axes:

@@ -14,7 +14,7 @@ from helmeff_ray.targets.catalog import catalog
 @dataclass(frozen=True)
 class WholeModel:
     shape: Architecture
-    # Its catalog entry; empty for a model that the user described.
+    # The model's catalog entry. It is empty for a model that the user described.
     entry: dict[str, Any]
 
     @property
@@ -57,7 +57,7 @@ def _paper_models() -> dict[str, WholeModel]:
 
 
 def paper_model(log_name: str, logged: Architecture) -> WholeModel | None:
-    """By its name and widths; or, under any name, by the shape of one pipeline stage, which is what the paper ran."""
+    """Recognize a model of the paper by its name and widths, or by the shape of the pipeline stage that it ran."""
     plain_name = re.sub(r"[\W_]", "", log_name.lower())
     for name, model in _paper_models().items():
         stages = model.entry.get("pp", 1)

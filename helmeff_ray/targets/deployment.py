@@ -38,12 +38,12 @@ class Deployment:
 
     @property
     def shape(self) -> Architecture | None:
-        """Its dimensions, with its family's defaults filled in where those are known."""
+        """The model's dimensions, with its family's defaults filled in where those are known."""
         return (self.anatomy and self.anatomy.shape) or self.architecture
 
     @property
     def sizing_fields(self) -> dict[str, Any]:
-        """Its config, with a quantization config that was given as an engine option."""
+        """The model's config, with any quantization config that was given as an engine option."""
         given = self.engine.get("quantization_config")
         return self.model_config | ({"quantization_config": given} if isinstance(given, dict) else {})
 

@@ -84,7 +84,7 @@ class Dialect(Protocol):
     def sampling_fields(self, question: Question) -> Json: ...
 
     def texts(self, reply: Json) -> list[str]:
-        """Of a whole reply: one for each completion, without reasoning."""
+        """Return the text of each completion in a whole reply, without reasoning."""
         ...
 
 

@@ -263,7 +263,7 @@ def _fate(target: Target, cell: Cell, max_batch_tokens: int | None) -> Fate:
 
 
 def with_least_output(target: Target, least: int) -> Target:
-    """For an endpoint that has turned out to take no output cap below this."""
+    """Adapt the target to an endpoint that has turned out to take no output cap below this one."""
     assert target.endpoint is not None
     raised = replace(target, endpoint=replace(target.endpoint, min_output_tokens=least))
     capped = {_PAST_THE_CAP: cells} if (cells := target.skipped.get(_PAST_THE_CAP)) else {}

@@ -116,7 +116,7 @@ _NAMES_NO_CARD = {"nvidia", "com", "gpu", "mig", "me"}
 
 
 def is_of_type(device: str, wanted: str) -> bool:
-    """By whole words, so that A100 matches "NVIDIA A100-SXM4-80GB" and A10 does not. A slice is not its card."""
+    """Match whole words, so that A100 matches "NVIDIA A100-SXM4-80GB" and A10 does not. A slice is not its card."""
     has, wants = read_name(device), read_name(wanted)
     return (
         wants.words <= has.words
@@ -178,7 +178,7 @@ def _slice_of(cards: list[Gpu], profile: Profile) -> Gpu | None:
 
 
 def _slice_of_any_card(profile: Profile) -> Gpu | None:
-    """Its memory is certain, but not its speed. That is the oldest such card's, and the name says so."""
+    """A slice of an unknown card has a certain memory. It takes the oldest such card's speed, as its name says."""
     for family in dict.fromkeys(gpu.name.split()[0] for gpu in GPUS):
         if found := _slice_of(_cards(read_name(family)), profile):
             return replace(found, name=f"{profile} (if cut from {family})", speed_is_assumed=True)

@@ -119,7 +119,7 @@ def deciding_corner(target: Target, gpu_bytes: float, gpus_per_node: int) -> str
 
 
 def _without_oversized_cells(target: Target, gpu_bytes: float) -> Target:
-    """Only cells past all the memory that the engine may take. One that comes near is tried, and may fail alone."""
+    """Drop only cells past all the memory that the engine may take. One that comes near is tried, and may fail."""
     sizes, allowed_bytes = known_footprint(target), _engine_share(target) * gpu_bytes
     if sizes is None or sizes.weight_bytes > allowed_bytes:
         return target
@@ -155,7 +155,7 @@ class Remedy(NamedTuple):
 def remedy(
     target: Target, gpu_bytes: float | None, gpus_per_node: int, has_room: Callable[[Target], bool] = lambda _: True
 ) -> Remedy | None:
-    """For a target that does not fit, as it was before `choose_layout`. Cells are left out only as a last resort."""
+    """Say what would make a target fit, as it was before `choose_layout`. Cells are left out as a last resort."""
     if gpu_bytes is None or known_footprint(target) is None:
         return None
 

@@ -9,7 +9,7 @@ from helmeff_ray.targets.registry import default_dialect, dialect_of_url, server
 from helmeff_ray.targets.served import OWN_COMMAND
 
 
-def load_config(words: Iterable[str], config_dir: str | Path | None = None) -> Config:
+def load_config(overrides: Iterable[str], config_dir: str | Path | None = None) -> Config:
     presets = [name for name in servers() if name != OWN_COMMAND]
     backends = KnownBackends(list(shipped_specs()), presets, default_dialect().name, dialect_of_url)
-    return compose_config(words, config_dir, backends)
+    return compose_config(overrides, config_dir, backends)

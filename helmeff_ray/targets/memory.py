@@ -58,7 +58,7 @@ class Footprint:
 
 
 def stored_layers(target: Target) -> tuple[LayerKind, ...]:
-    """Its layers, with the formats that `engine.quantization` gives them as they load. Raises Unsizable."""
+    """Return the model's layers in the formats that `engine.quantization` gives them on loading. Raises Unsizable."""
     assert target.anatomy is not None
     method = target.expected_settings.get("quantization")
     if not method or quantization.quantization_of(target.sizing_fields):

@@ -74,7 +74,7 @@ class Checkpoint:
         return bool(self._listed or self._groups)
 
     def format_of(self, module: str, is_expert: bool = False) -> Format | None:
-        """Of a matrix in a layer, such as model.layers.3.self_attn.q_proj. None if it is not quantized."""
+        """Return the format of a matrix, such as model.layers.3.self_attn.q_proj, or None if it is unquantized."""
         names = _spellings(module)
         if self._excluded.cover(names):
             return None
@@ -166,7 +166,7 @@ class _Names:
         self._expression = re.compile("|".join(f"(?:{one})" for one in expressions) or "(?!)")
 
     def cover(self, names: Iterable[str]) -> bool:
-        """By whole parts, so that mlp.gate is not mlp.gate_proj. What covers a module covers those inside it."""
+        """Match whole parts, so that mlp.gate is not mlp.gate_proj. What covers a module covers those inside it."""
         for name in names:
             parts = name.split(".")
             for end in range(1, len(parts) + 1):
@@ -178,7 +178,7 @@ class _Names:
 
 
 def cache_bits(kv_cache_dtype: object, config: Fields | None) -> float | None:
-    """None for the model's own type. Left at auto, an engine takes the type that the checkpoint has scales for."""
+    """Return the KV cache's bits, or None for the model's own type. At auto, the checkpoint's scales decide."""
     name = str(kv_cache_dtype or "auto").lower()
     if name == "auto" and config:
         if scheme := config.get("kv_cache_scheme"):

@@ -73,7 +73,7 @@ def dialect_of_url(path: str, providers_own: str) -> str | None:
 
 
 def stored_spec(backend: str) -> Spec:
-    """For a name that was read from a run folder, which must never cause an import."""
+    """Look up a backend whose name was read from a run folder, which must never cause an import."""
     by_path = {spec.class_path: spec for spec in engines().values()}
     served_only = {name: server.engine for name, server in servers().items()}
     return (
@@ -87,7 +87,7 @@ def is_replay(backend: str) -> bool:
 
 @functools.cache
 def spec_of(backend: str) -> Spec:
-    """For a name in a config. A subclass of one of our engines keeps the rules that guard its numbers."""
+    """Look up a backend that a config names. A subclass of one of our engines keeps that engine's rules."""
     spec = stored_spec(backend)
     if not isinstance(spec, EngineSpec) or spec.name in engines() or spec.name in servers():
         return spec

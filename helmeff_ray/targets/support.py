@@ -75,8 +75,8 @@ def _engine_problems(target: Target, spec: EngineSpec) -> Iterator[str]:
 
 
 def one_value_advice(target: Target, option: str, values: list[object]) -> str:
-    words = " ".join(f"model.{target.model}.variants.{_as_name(one)}.engine.{option}={one}" for one in values[:2])
-    return f"engine.{option} takes one value. To measure several, write {words} to make each a variant"
+    overrides = " ".join(f"model.{target.model}.variants.{_as_name(one)}.engine.{option}={one}" for one in values[:2])
+    return f"engine.{option} takes one value. To measure several, write {overrides} to make each a variant"
 
 
 def _as_name(value: object) -> str:

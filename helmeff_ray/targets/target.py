@@ -62,7 +62,7 @@ class Target(Deployment):
 
     @property
     def replays_on_a_gpu(self) -> bool | None:
-        """None where that is not ours to know, as for an endpoint or a user's own backend."""
+        """Whether it replays CUDA graphs on a GPU. That is unknown (None) for an endpoint or a user's backend."""
         return self.expected_settings.get("cuda_graphs")
 
     @property

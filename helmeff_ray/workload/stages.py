@@ -18,7 +18,7 @@ DEFAULT_SECONDS = 60
 _USERS_REQUESTS = 20_000
 
 
-def traffic_of_grid(cells: Sequence[Cell]) -> Workload:
+def workload_of_grid(cells: Sequence[Cell]) -> Workload:
     return Workload(np.array([cell.prompt_tokens for cell in cells]), np.array([cell.output_tokens for cell in cells]))
 
 
@@ -27,7 +27,7 @@ class PlannedStage(NamedTuple):
 
     name: str
     seconds: float
-    # Its rate, or its number of users.
+    # The stage's request rate, or its number of users.
     load: float
     # None for users, who send as fast as they are answered.
     requests: int | None
@@ -43,12 +43,12 @@ def stages_of(load: LoadTest, source: Workload, seed: int) -> Iterator[PlannedSt
     named = partial(stage_name, shared_prefix=share)
 
     def at_rate(name: str, rate: float) -> Stage:
-        traffic = source.at_rate(rate, seconds, _rng(seed, name), constant=load.arrivals == "constant")
-        return Stage(name, load.arrivals, traffic, seconds, rate=rate, shared_prefix=share)
+        workload = source.at_rate(rate, seconds, _rng(seed, name), constant=load.arrivals == "constant")
+        return Stage(name, load.arrivals, workload, seconds, rate=rate, shared_prefix=share)
 
     def of_users(name: str, users: int) -> Stage:
-        traffic = source.drawn(_USERS_REQUESTS, _rng(seed, name))
-        return Stage(name, "users", traffic, seconds, concurrency=users, shared_prefix=share)
+        workload = source.drawn(_USERS_REQUESTS, _rng(seed, name))
+        return Stage(name, "users", workload, seconds, concurrency=users, shared_prefix=share)
 
     for rate in load.rate or ():
         name = named(load.arrivals, rate)
@@ -84,9 +84,9 @@ def _trace_stage(name: str, load: LoadTest, source: Workload, speed: float) -> S
     _require_bounded(name, count)
     if count > MAX_RATE * max(seconds, 1):
         raise InputError(f"The stage {name} has more than {MAX_RATE:,} requests a second. Lower load.speed.")
-    traffic = Workload(source.prompt_tokens[:count], source.output_tokens[:count], arrivals[:count])
+    workload = Workload(source.prompt_tokens[:count], source.output_tokens[:count], arrivals[:count])
     rate = count / seconds if seconds else None
-    return Stage(name, "trace", traffic, seconds, rate=rate, shared_prefix=load.shared_prefix)
+    return Stage(name, "trace", workload, seconds, rate=rate, shared_prefix=load.shared_prefix)
 
 
 def _require_bounded(name: str, requests: float) -> None:
@@ -99,8 +99,8 @@ def _require_bounded(name: str, requests: float) -> None:
 
 def identity_of(stage: Stage) -> str:
     """A checksum that is equal for two stages only if they send the same requests."""
-    traffic, checksum = stage.traffic, zlib.crc32(f"{stage.seconds:g}".encode())
-    for column in (traffic.prompt_tokens, traffic.output_tokens, traffic.arrival_s):
+    workload, checksum = stage.traffic, zlib.crc32(f"{stage.seconds:g}".encode())
+    for column in (workload.prompt_tokens, workload.output_tokens, workload.arrival_s):
         if column is not None:
             checksum = zlib.crc32(np.round(column.astype(float), 6).tobytes(), checksum)
     return f"{checksum:08x}"

@@ -46,7 +46,7 @@ def _nothing_to_report(origin: str, key: str) -> Report:
 class Launch:
     words: list[str]
     engine: Engine
-    # Those that must hold its key, beside KEY_VARIABLE. A command line would show it to every user of the node.
+    # The variables that must hold the key, beside KEY_VARIABLE. A command line would show it to the node's users.
     key_variables: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)
     # Asks the running server for its report, given its origin and API key.

@@ -95,14 +95,14 @@ def _batch(row: Row) -> tuple[str, int | None, int | None]:
 
 
 def _in_brief(rows: list[Row]) -> list[Row]:
-    """Of one target. The fit error speaks for the batch sizes that are left out, too."""
+    """Shorten one target's rows. The fit error also covers the batch sizes that are left out."""
     first, *others = (row for row in rows if _batch(row) == _batch(rows[0]))
     errors = [row["fit_error"] for row in rows if row.get("fit_error") is not None]
     return [row | {"fit_error": max(errors, default=None)} for row in (first, *others[-1:])]
 
 
 def run(table: pa.Table) -> View:
-    """Only the smallest batch, at its shortest and longest prompt, unless everything fits in a few lines."""
+    """Show only the smallest batch, at its shortest and longest prompt, unless everything fits in a few lines."""
     rows = kept = table.to_pylist()
     if len(rows) > _MOST_ROWS:
         by_target = itertools.groupby(rows, key=lambda row: row["target"])

@@ -57,7 +57,7 @@ class AskedLengths(NamedTuple):
 class Count(NamedTuple):
     begun: int = 0
     ended: int = 0
-    # Of those that have ended. A request whose bill is not known counts at the most that it can be.
+    # The cost of the requests that have ended. One whose bill is not known counts at the most that it can be.
     usd: float = 0.0
     finished: bool = False
     asked: AskedLengths = AskedLengths()
@@ -117,11 +117,11 @@ class StageSender:
             await asyncio.wait(self._in_flight)
 
     def _cells(self) -> Iterator[Cell]:
-        traffic = self._stage.traffic
+        workload = self._stage.traffic
         while self._begun < self._share.most_requests:
-            index = self._begun % len(traffic)
+            index = self._begun % len(workload)
             self._begun += 1
-            yield Cell(int(traffic.prompt_tokens[index]), int(traffic.output_tokens[index]))
+            yield Cell(int(workload.prompt_tokens[index]), int(workload.output_tokens[index]))
 
     def _now(self) -> float:
         return time.perf_counter() - self._start

@@ -141,7 +141,7 @@ def _larger_directive(request: Request, nodes: int, per_node: int, ranks: int) -
 
 
 def _merged(overrides: Sequence[str]) -> list[str]:
-    """Each once. Several targets may ask for a cap on the grid, and the lowest serves them all."""
+    """List each change once. Several targets may ask for a cap on the grid, and the lowest serves them all."""
     caps = [word for word in overrides if word.startswith("grid.")]
     lowest = sorted(caps, key=lambda word: int(word.partition("=")[2]))[:1]
     return [*dict.fromkeys(word for word in overrides if word not in caps), *lowest]

@@ -19,8 +19,8 @@ import psutil
 from helmeff_ray.backends.cuda_build import driver_problem
 from helmeff_ray.backends.machine import machine_cpus, this_machine, usable_cpus
 from helmeff_ray.cluster.privacy import LOOPBACK_ONLY, OBJECT_STORE_BYTES, SEVERAL_NODES, quiet_home
+from helmeff_ray.errors import RESUMABLE
 
-_RESUMABLE = 75
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_S = 2.0
 _stops: list[int] = []
@@ -208,7 +208,7 @@ def head(address: str, interface: str, deadline: float, sweep: list[str]) -> int
             time.sleep(0.2)
     # A preemption may kill the driver, or its cluster, before it can say that it stopped.
     if _stops and driver.returncode:
-        return _RESUMABLE
+        return RESUMABLE
     return driver.returncode if driver.returncode >= 0 else 128 - driver.returncode
 
 
@@ -243,7 +243,7 @@ def main() -> int:
             return head(options.rest[0], options.interface, deadline, options.rest[1:])
         return join(options.rest[0], options.interface, deadline)
     except StopRequested:
-        return _RESUMABLE if options.role == "head" else 0
+        return RESUMABLE if options.role == "head" else 0
     except StartFailed as error:
         print(f"error: on {os.environ['SLURMD_NODENAME']}: {error}", file=sys.stderr)
         return 1

@@ -82,7 +82,7 @@ def request_of(slurm: Slurm) -> Request:
 
 
 def _number(given: Options, name: str) -> int | None:
-    """Of a range, as in --nodes=2-4, only the least is certain."""
+    """Read an option's number. A range, as in --nodes=2-4, gives its least, since only that is certain."""
     if name not in given:
         return None
     match = re.fullmatch(r"(\d{1,5})([-,][\d:,]+)?", given[name] or "")

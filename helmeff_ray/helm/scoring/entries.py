@@ -19,7 +19,7 @@ _INCLUDE = re.compile(r"^\s*include\b", re.MULTILINE)
 
 
 def listed_entries(helm: Helm, score: Score) -> list[str]:
-    """Each entry once, without its model. Refuses one that HELM does not know, before any server is started for it."""
+    """List each entry once, without its model. One that HELM does not know is refused before a server starts."""
     written = [entry for entry in score.entries if not is_file_name(entry)]
     files = {entry: read_text(Path(entry).expanduser()) for entry in score.entries if is_file_name(entry)}
     if any(map(_INCLUDE.search, files.values())):
@@ -95,7 +95,7 @@ def was_fetched(data_dir: Path, entry: str) -> bool:
 
 
 def requests_of(data_dir: Path, entry: str, max_instances: int) -> int:
-    """As counted when its data was read. Until then, one for each instance that it may have."""
+    """Return the requests counted when the entry's data was read. Until then, assume one for each instance."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         return int(json.loads(_mark(data_dir, entry).read_bytes())[str(max_instances)])
     return max_instances

@@ -50,7 +50,7 @@ class HelmCrashed(Exception):
 class Helm:
     python: Path
     version: str
-    # Its scenarios' data, laid out as in its own benchmark_output.
+    # The scenarios' data, laid out as in HELM's own benchmark_output.
     data_dir: Path
 
     @property

@@ -230,7 +230,7 @@ class ScoreJob(ServiceJob):
         asked = [identity_of(self.target), asdict(question), *["with room"] * event["with_room"]]
         key = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
         reply: Json | None = replies.get(key)
-        if reply is None or not self._still_holds(reply):
+        if reply is None or not self._is_still_valid(reply):
             try:
                 reply = await relay.answer(question, event["with_room"], event["context_left"])
                 reply |= {"reasoning_tokens": self._score.reasoning_tokens}
@@ -240,7 +240,7 @@ class ScoreJob(ServiceJob):
                 replies.add(key, reply)
         child.send(reply | {"number": event["number"]})
 
-    def _still_holds(self, reply: Json) -> bool:
+    def _is_still_valid(self, reply: Json) -> bool:
         """A stored reply is stale if more room to reason might change it. One without the field had no room."""
         if "reasoning_tokens" in reply:
             return not reply.get("out_of_room") or reply["reasoning_tokens"] == self._score.reasoning_tokens

@@ -29,14 +29,14 @@ def was_filtered(complaint: Complaint | None, reply: Reply) -> bool:
 
 
 def ignores_temperature(question: Question, message: Json, *model_names: str | None) -> bool:
-    """By its name, or by the temperature that its reply states."""
+    """Whether the model ignores the temperature, judged by its name or by the temperature that its reply states."""
     stated = message.get("temperature")
     is_other = isinstance(stated, int | float) and not math.isclose(stated, question.temperature, abs_tol=0.01)
     return is_other or any(_FIXED_SAMPLING.search(name or "") for name in model_names)
 
 
 def scored_tokens(choice: Json) -> list[tuple[str, float]] | None:
-    """Of one choice of the completions dialect. A prompt's first token has no log-probability."""
+    """Return a completions choice's tokens and log-probabilities. A prompt's first token has no log-probability."""
     logprobs = choice.get("logprobs") or {}
     if logprobs.get("content") is not None:  # llama.cpp
         return [(token["token"], token["logprob"] or 0.0) for token in logprobs["content"]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from helmeff_ray.helm.scoring import questions
 from helmeff_ray.targets.dialect import Json, Question, Reply
 
-# Of DeepSeek, Qwen and GLM; Mistral; Kimi; Seed; Gemma 4; and gpt-oss.
+# The tags around the reasoning of DeepSeek, Qwen and GLM; Mistral; Kimi; Seed; Gemma 4; and gpt-oss.
 _TAGS = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",

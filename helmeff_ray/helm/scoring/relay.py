@@ -55,7 +55,7 @@ class _Sent(Attempt):
     request: Request
     # The names of HELM's sampling settings that the request held.
     fields: list[str]
-    # Its parsed body, and what its dialect reads in that. Both are empty if it is not of the dialect.
+    # The parsed body, and what the dialect reads in it. Both are empty if it is not of the dialect.
     message: Json
     reply: Reply
 
@@ -223,7 +223,7 @@ class Relay:
         return Answers.of(sent.request.prompt, self._texts(sent), sent.message, sent.reply)
 
     def _reasoned_reply(self, question: Question, sent: _Sent, answers: Answers) -> Json:
-        """Its token count includes the reasoning, which is what it costs."""
+        """Return the answers of a reply that reasoned. The token count includes the reasoning, which is billed."""
         outputs = [(text, None) for text in answers.cut_for(question)]
         return self._for_helm(question, sent, outputs) | {"reasoned": True}
 

@@ -27,7 +27,7 @@ def identity_of(target: Target) -> dict[str, Any]:
 
 
 def scored_entries(run_dir: Path, target: Target, max_instances: int, outdated: Collection[Path] = ()) -> set[str]:
-    """Those scored with another `max_instances` are to be done again. Refuses the scores of another model."""
+    """Return the entries that are already scored with this `max_instances`. Another model's scores are refused."""
     stored = notes_of_target(run_dir, target.name)
     for notes in stored.values() if target.error is None else ():
         if found := differences(notes.settings, identity_of(target)):

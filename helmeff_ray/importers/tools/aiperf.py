@@ -33,7 +33,7 @@ _COMPANIONS = (
     "inputs.json", "outputs.json", "*_timeslices.*", "*_raw.jsonl", "*server_metrics*", "*gpu_telemetry*",
     "*_network_latency.jsonl",
 )  # fmt: skip
-# Of a test: a last stretch of this size hardly moves its figures.
+# This last share of a test hardly moves its figures.
 _TAIL_SHARE = 0.1
 _PER_SECOND = {"ns": 1e9, "us": 1e6, "ms": 1e3, "s": 1, "sec": 1}
 _WAITS = {"first_token": "time_to_first_token", "token": "inter_token_latency", "runtime": "request_latency"}
@@ -108,7 +108,7 @@ def _model(config: dict[str, Any]) -> str | None:
 
 
 def _phases(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those that count. Earlier releases have one, without a name, under `loadgen`."""
+    """Return the phases that count. Earlier releases of AIPerf have one, without a name, under `loadgen`."""
     phases = config.get("phases", [])
     if old := config.get("loadgen"):
         kind = (old.get("request_rate_mode") or "poisson") if old.get("request_rate") else "concurrency"
@@ -119,7 +119,7 @@ def _phases(config: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _asked(config: dict[str, Any]) -> dict[str | None, Asked]:
-    """By the name of each phase."""
+    """Return what each phase asked for, by the phase's name."""
     asked: dict[str | None, Asked] = {}
     for phase in _phases(config):
         kind, cap = phase.get("type"), int(phase.get("concurrency") or 0) or None
@@ -136,7 +136,7 @@ def _asked(config: dict[str, Any]) -> dict[str | None, Asked]:
 
 
 def _lengths(config: dict[str, Any]) -> tuple[Lengths | None, Lengths | None]:
-    """Of a synthetic dataset with a fixed or normal distribution. Without `ignore_eos`, its `osl` is only a cap."""
+    """Read a synthetic dataset's fixed or normal lengths. Without `ignore_eos`, its `osl` is only a cap."""
     datasets = config.get("datasets") or []
     prompts = (
         (datasets[0].get("prompts") or {}) if len(datasets) == 1 and datasets[0].get("type") == "synthetic" else {}
@@ -193,7 +193,7 @@ def _figures(summary: dict[str, Any]) -> dict[str, Any]:
 
 
 def records_of(path: Path, head: bytes) -> Path | None:
-    """For its folder of artifacts, or for a summary: the file that has the most."""
+    """Find the file with the most detail, given AIPerf's folder of artifacts or a summary."""
     if path.is_dir():
         prefix = path / _DEFAULT_PREFIX
     elif unzipped_name(path).endswith((_SUMMARIES[0], "_aiperf.csv")):

@@ -31,7 +31,7 @@ _WAITS = {"first_token": "ttft", "token": "tpot", "runtime": "e2e_latency"}
 _LENGTHS = {"prompt_tokens": "num_input_tokens", "output_tokens": "num_output_tokens"}
 # It sends `ignore_eos` only to these.
 _FORCING_BACKENDS = ("vllm", "sglang")
-# Of its sum of latencies, for rounding.
+# Rounding may move the file's sum of latencies by this share.
 _SUM_TOLERANCE = 1e-6
 
 
@@ -89,7 +89,7 @@ def _request(entry: dict[str, Any], per_second: int) -> Request:
 
 
 def _measured(requests: list[Request], totals: dict[str, Any], per_second: int) -> list[Request]:
-    """Without the warm-up and cool-down. The file lists them unmarked, but its sum of latencies leaves them out.
+    """Leave out the warm-up and cool-down. The file lists them unmarked, but its sum of latencies omits them.
 
     Empty if no stretch of the requests has that sum, so that the tool's own statistics are used.
     """

@@ -156,7 +156,7 @@ def _figures(metrics: dict[str, Any], totals: dict[str, int]) -> dict[str, Any]:
 
 
 def report_beside(path: Path, head: bytes) -> Path | None:
-    """Its CSV has three rows of headings, and less in it."""
+    """Find the report beside GuideLLM's CSV, which has three rows of headings and less information."""
     if not head.startswith(b"Run Info,"):
         return None
     if not path.with_suffix(".json").is_file():

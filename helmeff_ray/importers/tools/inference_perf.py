@@ -190,7 +190,7 @@ def _request(entry: dict[str, Any]) -> Request:
 
 
 def requests_beside(path: Path, head: bytes) -> Path | None:
-    """For a stage's report or the summary: the report of all requests, which has more."""
+    """Find the report of all requests, which says more, beside a stage's report or the summary."""
     is_report = _REPORT_NAME.fullmatch(unzipped_name(path)) and _beside(path, _REQUESTS).is_file()
     return _beside(path, _REQUESTS) if is_report else None
 

@@ -22,7 +22,6 @@ from helmeff_ray.importers.stages import (
     add_stage,
     apply_cap,
     apply_cap_to_rows,
-    floats_of,
     from_zero,
     mean_runtime_s,
     note_survivors,
@@ -32,6 +31,7 @@ from helmeff_ray.importers.stages import (
     timed_stage,
     untimed_stage,
 )
+from helmeff_ray.models.fits.columns import floats
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.targets.measurement import Status
 from helmeff_ray.textfile import read_text
@@ -203,7 +203,7 @@ def distinct(targets: list[Imported]) -> list[Imported]:
 def add_requests(
     target: Imported, requests: Sequence[Request], asked: Asked, totals: dict[str, Any] | None = None
 ) -> None:
-    """As trials if they were sent one at a time, and else as a stage.
+    """Add the requests as trials if they were sent one at a time, and otherwise as a stage.
 
     `totals` are the tool's own throughputs and `seconds`, which requests without start times cannot give.
     """
@@ -215,7 +215,7 @@ def add_requests(
     rows = pa.Table.from_pylist([request.model_dump() for request in requests])
     is_timed = rows["arrival_s"].null_count == 0
     if is_timed:
-        alone = not overlapping(floats_of(rows, "arrival_s"), floats_of(rows, "runtime_s")).any()
+        alone = not overlapping(floats(rows, "arrival_s"), floats(rows, "runtime_s")).any()
     elif record.arrivals or record.rate or record.concurrency:
         alone = 1 in (record.concurrency, asked.cap)
     else:
@@ -227,7 +227,7 @@ def add_requests(
     apply_cap_to_rows(record, asked.cap, rows)
     _keep_lengths(asked)
     if is_timed:
-        if record.rate and (share := float((floats_of(rows, "late_s") > LATE_S).mean())) > _MOST_LATE_SHARE:
+        if record.rate and (share := float((floats(rows, "late_s") > LATE_S).mean())) > _MOST_LATE_SHARE:
             mark_late(record, f"{share:.0%}", None)
         rows = rows.append_column("token_times_s", pa.array(map(_token_times, requests), pa.list_(pa.float64())))
         rows = rows.append_column("sent_s", rows["arrival_s"])
@@ -303,7 +303,7 @@ def _fill_in_interrupted(requests: Sequence[Request]) -> None:
 
 
 def _add_trials(target: Imported, rows: pa.Table) -> None:
-    is_hit = floats_of(rows, "cached_tokens") > _MOST_CACHED_SHARE * floats_of(rows, "prompt_tokens")
+    is_hit = floats(rows, "cached_tokens") > _MOST_CACHED_SHARE * floats(rows, "prompt_tokens")
     is_hit &= pc.equal(rows["status"], Status.OK.value).to_numpy()
     if is_hit.any():
         target.notes.append("trials whose prompts came from a prefix cache are stored as cache_hit, and not fitted")
@@ -314,6 +314,6 @@ def _add_trials(target: Imported, rows: pa.Table) -> None:
 
 
 def _token_times(request: Request) -> list[float] | None:
-    """Only if each token came by itself. A last chunk may just say why the reply ended."""
+    """Token times are known only if each token came by itself. A last chunk may just say why the reply ended."""
     times, tokens = request.chunk_times_s, request.output_tokens
     return times[:tokens] if times and tokens and len(times) in (tokens, tokens + 1) else None

@@ -38,7 +38,7 @@ class Examination:
     # The environment of the workers that the check starts.
     variables: dict[str, str]
     timeout_s: float
-    # Its entries of CUDA_VISIBLE_DEVICES. Empty if the sweep runs on the CPU.
+    # The node's entries of CUDA_VISIBLE_DEVICES. There are none if the sweep runs on the CPU.
     gpu_ids: list[str]
     requires_gpus: bool = False
 

@@ -77,7 +77,7 @@ class Adaptive(Policy):
         return dict(groups)
 
     def _cells_at(self, axes: _Axes, grid: dict[_Axes, list[Cell]]) -> list[Cell]:
-        """For a batch size between two of the grid's, the larger one's cells. They fit wherever those do."""
+        """A batch size between two of the grid's takes the larger one's cells, which fit wherever those do."""
         sizes = _batch_sizes(grid, axes.completions)
         if not sizes or not sizes[0] < axes.batch_size < sizes[-1]:
             return []
@@ -86,7 +86,7 @@ class Adaptive(Policy):
         return list(filter(self._can_measure, cells))
 
     def _designs(self, grid: dict[_Axes, list[Cell]]) -> dict[_Axes, Design]:
-        """Of the grid's batch sizes, and of those between them that were begun or that look for padding."""
+        """Return a design for each batch size of the grid, and for those between that were begun or test padding."""
         between = {_Axes(cell.batch_size, cell.completions) for cell, count in self.history.repeats.items() if count}
         for completions in {axes.completions for axes in grid}:
             sizes = probes.first_batch_sizes(_batch_sizes(grid, completions))
@@ -155,7 +155,7 @@ class Adaptive(Policy):
                 yield _Search(cells, seconds)
 
     def steps_to_record(self) -> int:
-        """Those of its first round, which has the long outputs. Later cells depend on what it finds."""
+        """Count the steps of the first round, which has the long outputs. Later cells depend on what it finds."""
         return sum(cell.output_tokens for cell in set(self._due()))
 
     def _complete(self) -> bool:
@@ -223,7 +223,7 @@ def _batch_sizes(grid: dict[_Axes, list[Cell]], completions: int) -> list[int]:
 
 
 def _longest_shared_shape(line: dict[int, Design]) -> dict[int, float]:
-    """By batch size, the runtime of the longest request that all of them measured. Empty if there is none."""
+    """Return each batch size's runtime on the longest request that all of them measured, if there is one."""
     shapes = {
         size: {(cell.prompt_tokens, cell.output_tokens): seconds for cell, seconds in design.seen_s.items()}
         for size, design in line.items()

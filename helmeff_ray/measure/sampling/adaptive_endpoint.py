@@ -71,7 +71,7 @@ class AdaptiveEndpoint(Policy):
         return most_requests_alone(self._config) - (self.history.attempts - in_other_cells)
 
     def _replies(self) -> list[Measurement]:
-        """Those that the final fit will use."""
+        """Return the replies that the final fit will use."""
         answerers = Answerers.of(Counter(reply.answered_by for reply in self.history.replies))
         return [reply for reply in self.history.replies if reply.answered_by not in answerers.others]
 

@@ -66,7 +66,7 @@ class _Curve(NamedTuple):
     def covariance(self) -> Floats:
         return np.diag(self.errors**2)
 
-    def misses(self, tolerance: float) -> set[int]:
+    def off_line(self, tolerance: float) -> set[int]:
         """The lengths that are off the line through their neighbours."""
         rows = gaps.bends(self.lengths)
         by_chance = SURPRISING * np.sqrt(gaps.variances_of(rows, self.covariance))
@@ -99,7 +99,7 @@ class Design:
             self.noise = float(np.sqrt(np.mean(capped**2) / 2))
 
     def first_cells(self) -> list[Cell]:
-        """These include the grid's corners, so that no cell of the grid is an extrapolation."""
+        """The first cells include the grid's corners, so that no cell of the grid is an extrapolation."""
         on_grid = self._first_on_grid()
         lengths = sorted({cell.prompt_tokens for cell in on_grid})
         return list(dict.fromkeys(on_grid + self._probes(probes.first_lengths(lengths))))
@@ -151,14 +151,14 @@ class Design:
         heights = gaps.step_heights(prefill.lengths, prefill.values, prefill.covariance)
         hidden = gaps.hidden_steps(prefill.lengths, prefill.values, heights)
         explained = prefill.lengths[~gaps.smooth_bends(gaps.bends(prefill.lengths), heights)]
-        misses = prefill.misses(tolerance) - set(explained)
+        off_line = prefill.off_line(tolerance) - set(explained)
         rises = np.diff(prefill.values)
         by_chance = SURPRISING * np.hypot(prefill.errors[:-1], prefill.errors[1:])
         least = np.maximum(tolerance * prefill.values[:-1], by_chance)
         lengths = []
         for gap in np.argsort(-rises / prefill.values[:-1], kind="stable"):
             ends = prefill.gap_ends()[gap]
-            if rises[gap] > least[gap] and (hidden[gap] > least[gap] or misses.intersection(ends)):
+            if rises[gap] > least[gap] and (hidden[gap] > least[gap] or off_line.intersection(ends)):
                 # A replay may lack the length past the round one, and without it there is nothing to learn.
                 pair = probes.around_roundest(*ends)
                 lengths += pair if len(self._probes(pair)) == len(pair) else []
@@ -166,7 +166,7 @@ class Design:
         return self._probes(lengths)[: max(room, 0)]
 
     def _firsts(self) -> dict[int, Cell]:
-        """By length, the cell with the shortest output, where that was measured."""
+        """Return the cell with the shortest output at each length, where that cell was measured."""
         cells = [column[0] for column in self._columns.values() if column[0] in self.seen_s]
         return {cell.prompt_tokens: cell for cell in sorted(cells + self._off_grid)}
 
@@ -188,10 +188,10 @@ class Design:
 
     def _halves(self, curve: _Curve, tolerance: float, most: int, unchecked: set[int]) -> list[int]:
         """The middle grid length of each gap beside a large residual, or between two `unchecked` lengths."""
-        misses, middles = curve.misses(tolerance), []
+        off_line, middles = curve.off_line(tolerance), []
         for left, right in curve.gap_ends():
             inside = [length for length in self._columns if left < length < right]
-            if inside and (misses & {left, right} or {left, right} <= unchecked):
+            if inside and (off_line & {left, right} or {left, right} <= unchecked):
                 middles.append(inside[len(inside) // 2])
         return middles[: max(0, most - len(curve.lengths))]
 
@@ -238,7 +238,7 @@ class Design:
 
 
 def _curve(figures: dict[int, tuple[float, float]]) -> _Curve:
-    """From each length's value and standard error."""
+    """Make a curve from each length's value and standard error."""
     rows = [(length, value, error) for length, (value, error) in sorted(figures.items())]
     return _Curve(*np.array(rows, float).reshape(-1, len(_Curve._fields)).T)
 

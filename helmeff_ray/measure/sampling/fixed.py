@@ -22,7 +22,7 @@ class Fixed(Policy):
             yield self._timed([cell for cell, count in done.items() if count <= repeat], repeat)
 
     def _phases(self) -> list[Phase]:
-        """Empty unless the cells that are left have more steps than a load keeps as CUDA graphs."""
+        """There are phases only if the remaining cells have more steps than a load keeps as CUDA graphs."""
         left = {cell: self._settings.repeats - self.history.repeats[cell] for cell in self._unfinished()}
         if not (self.replays and needs_phases(left)):
             return []

@@ -26,7 +26,7 @@ def roundest(low: int, high: int) -> int:
 
 
 def around_roundest(low: int, high: int) -> list[int]:
-    """Both sides of the likeliest place for a step between two measured sizes. Empty if there is no room."""
+    """Return the sizes on both sides of the likeliest step between two measured sizes, if there is room."""
     edge = roundest(low, high)
     return [size for size in (edge, edge + 1) if low < size < high]
 
@@ -43,7 +43,7 @@ def first_lengths(lengths: Sequence[int]) -> list[int]:
 
 
 def first_batch_sizes(sizes: Sequence[int]) -> list[int]:
-    """One past a round one of the sorted `sizes`, or else both sides of a round size between them."""
+    """Return the size just past a round one of the sorted `sizes`, or else both sides of a round size between."""
     gaps = [(low, high) for low, high in itertools.pairwise(sizes) if high - low > 1 and high > _LEAST_PADDED_BATCH + 1]
     for low, _ in reversed(gaps):
         if low % _LEAST_PADDED_BATCH == 0:

@@ -116,7 +116,7 @@ class Policy(ABC):
         self._stopped, self.shortfall = True, reason
 
     def _timed(self, cells: list[Cell], salt: object) -> Round:
-        """In a seeded, shuffled order, so that drift does not look like a slope."""
+        """Order the timed trials by a seeded shuffle, so that drift does not look like a slope."""
         order = sorted(cells)
         random.Random(f"{self._config.seed}/{salt}").shuffle(order)
         return [Visit(cell) for cell in order]

@@ -58,7 +58,7 @@ def _evidence_of_waiting(model: CostModel) -> str | None:
 
 
 def throttling_warning(record: TargetRecord, trials: pa.Table) -> str | None:
-    """Only of trials whose clock fell. Rows from before it was recorded count for any reason but the power cap."""
+    """Warn only of trials whose clock fell. Rows with no clock count for any reason but the power cap."""
     flagged = trials.filter(pc.list_value_length(pc.field("throttling")) > 0)
     if not len(flagged):
         return None

@@ -50,7 +50,7 @@ def prefill_flops(model: CostModel, deployment: Deployment, axes: tuple[int, int
 def decode_bandwidth(
     model: CostModel, deployment: Deployment, axes: tuple[int, int], context: float | None = None
 ) -> Rate | None:
-    """By default at the shortest context. Every sequence is taken to reach the same experts."""
+    """The context is the shortest by default. Every sequence is taken to reach the same experts."""
     context = context or model.prompt_lengths()[axes][0]
     step = model.token_time(context, *axes)
     if step is None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from helmeff_ray.models.fits.surface import Surface
 
-# Both are a judgement. A dedicated GPU repeats within a percent or so, and the model misses it by a few.
+# Both are a judgement. A dedicated GPU repeats within a percent or so, and residuals are a few percent.
 _UNSTABLE = 0.05
 _POOR_FIT = 0.10
 

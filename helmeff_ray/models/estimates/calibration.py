@@ -53,7 +53,7 @@ _DERIVATIVE_STEP = 0.01
 # Far below what a fit resolves, and far above rounding error.
 _JACOBIAN_STEP = 1e-6
 _NORMAL_95 = 2
-_NORMAL_SPREAD_PER_MEAN_MISS = np.sqrt(np.pi / 2)
+_NORMAL_SPREAD_PER_MEAN_RESIDUAL = np.sqrt(np.pi / 2)
 
 
 class Cells(NamedTuple):
@@ -228,8 +228,8 @@ class Calibration:
         squared_doublings = doublings_beyond**2 + sum(count**2 for count in novelties.values())
         variance = self._variance_of_constants(model, estimated) + _SPREAD_PER_DOUBLING**2 * squared_doublings
         # Not from the squares, which a few cells whose cache overflowed would decide.
-        mean_miss = np.mean([np.abs(errors).mean() for errors in self.left_out.values()])
-        left_out_spread = _NORMAL_SPREAD_PER_MEAN_MISS * mean_miss
+        mean_residual = np.mean([np.abs(errors).mean() for errors in self.left_out.values()])
+        left_out_spread = _NORMAL_SPREAD_PER_MEAN_RESIDUAL * mean_residual
         left_out_margin = special.stdtrit(len(self._shapes), 0.975) * left_out_spread
         margin = np.hypot(left_out_margin, _NORMAL_95 * np.sqrt(variance))
         extrapolated = (doublings_beyond > 0) | _is_new_mix(estimated, measured) | bool(novelties)

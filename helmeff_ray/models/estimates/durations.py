@@ -58,7 +58,7 @@ def recording_s(target: Target, steps: int) -> float:
 
 
 class DurationEstimator:
-    """From an earlier run of the same set-up; else from a calibration on its stack; else from the GPU's datasheet."""
+    """Estimates come from an earlier run of the set-up, a calibration of its stack, or else the GPU's datasheet."""
 
     def __init__(self, run_dirs: Sequence[Path]) -> None:
         self._earlier = fitted_targets(map(Run.open, run_dirs))

@@ -59,7 +59,7 @@ def _bend_starts(cells: CellTimes) -> list[float]:
 
 
 def _with_another_slope(cells: CellTimes, knots: Floats, current: ContextFit) -> ContextFit | None:
-    """None unless the cells show one."""
+    """Return a fit with one more slope, or None unless the cells show one."""
     if current.fit.freedom < _FREEDOM_FOR_SLOPE or (cells.output_tokens <= 1).all():
         return None
 

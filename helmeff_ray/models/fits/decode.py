@@ -1,4 +1,4 @@
-"""The floor of the time per token, g, from the rates of streamed replies."""
+"""The floor of the time per output token (TPOT), g, from the rates of streamed replies."""
 
 from dataclasses import dataclass, replace
 

@@ -1,6 +1,6 @@
 """Fit a surface to a shared service, where queueing only ever adds time: the lower envelope.
 
-A streamed reply shows its first-token time and its decode rate apart. Each needs only one lucky request, where a
+A streamed reply shows its TTFT and its decode rate apart. Each needs only one lucky request, where a
 total needs both kinds of luck at once.
 """
 
@@ -202,7 +202,7 @@ def _left_out_error(samples: Samples, streams: Streams, whole: Parts) -> float |
 
 
 def _luckiest_s(samples: Samples, parts: Parts, cell: envelope.Mask) -> Floats:
-    """Each of a cell's runtimes, had it had the cell's best first token and best rate."""
+    """Return what each of a cell's runtimes would be with the cell's best TTFT and best TPOT."""
     if parts.rates is None or parts.first_s is None or not parts.rates.long[cell].any():
         return samples.runtime_s[cell]
     best_rate = np.nanmin(parts.rates.seconds[cell])

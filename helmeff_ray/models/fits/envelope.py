@@ -80,10 +80,10 @@ def spacing(gaps: Floats, touching: int = 1) -> float:
     return float(max(above[-1], 0) / len(above))
 
 
-def floor_margin(gaps: Floats, touching: int = 1) -> float:
+def floor_margin(gaps: Floats) -> float:
     """How far the true floor may be from a curve with these gaps, at 95%."""
     # A curve that touches none of them has been pressed down by other rows.
-    return max(_MARGIN_SPACINGS * spacing(gaps, touching), float(gaps.min()))
+    return max(_MARGIN_SPACINGS * spacing(gaps), float(gaps.min()))
 
 
 def weighted_margin(weights: Floats, gaps: Floats) -> float:
@@ -161,7 +161,7 @@ def _borne_out(design: Floats, times: Floats, row: int, most: int) -> bool:
 
 
 def _deepest(design: Floats, times: Floats, floor: Floats, gone: Mask) -> tuple[int, Floats]:
-    """Of the times that touch the floor, the one furthest below the floor of the others; and that floor."""
+    """Find the time on the floor that is furthest below the floor of the others. Return its index and that floor."""
     present = np.flatnonzero(~gone)
     touching = present[np.argsort((times - floor)[present], kind="stable")[: design.shape[1]]]
     floors = {}

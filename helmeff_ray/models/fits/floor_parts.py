@@ -42,7 +42,7 @@ class Parts:
     decode: Decode
     # None for a fit of totals.
     rates: DecodeRates | None = None
-    # Each sample's time to its very first token.
+    # Each sample's TTFT, to its very first token and not its first chunk.
     first_s: Floats | None = None
 
 
@@ -60,8 +60,8 @@ def fit_parts(samples: Samples, streams: Streams) -> Parts:
     if residual_s and rates and not parts.decode.speculation and separable_totals(samples, parts.prefill.knots):
         # Its streams are not what they seem, and a quiet server's totals need no luck.
         totals = _from_totals(samples)
-        if (totals_miss_s := _residual_on_a_quiet_server(samples, totals)) < residual_s / 2:
-            parts, residual_s = totals, totals_miss_s
+        if (totals_residual_s := _residual_on_a_quiet_server(samples, totals)) < residual_s / 2:
+            parts, residual_s = totals, totals_residual_s
     return replace(parts, prefill=replace(parts.prefill, margins=np.maximum(parts.prefill.margins, residual_s)))
 
 

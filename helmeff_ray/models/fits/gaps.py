@@ -1,4 +1,4 @@
-"""What first-token time may do between the prompt lengths that were measured: bend, or step.
+"""What TTFT may do between the prompt lengths that were measured: bend, or step.
 
 An engine that pads its prompts takes as long for 1,025 tokens as for the next size that it pads to. Round lengths
 all lie on the corners of that staircase, and so on a straight line. Only a length just past a round one shows a step.

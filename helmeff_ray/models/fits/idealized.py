@@ -27,7 +27,7 @@ _LEAST_REPEATS = 2
 _LEAST_SEPARATION = 0.02
 # A cell with this leverage fixes a coefficient alone, so no fit without it could predict it.
 _SOLE_LEVERAGE = 0.98
-# Keeps a first-token time that was fitted as zero usable as a divisor.
+# Keeps a TTFT that was fitted as zero usable as a divisor.
 _LEAST_FIRST_TOKEN_S = 1e-9
 # The upper end of a 95% interval.
 _QUANTILE = 0.975

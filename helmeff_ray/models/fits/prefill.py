@@ -1,4 +1,4 @@
-"""The floor of the time to the first token, F: the simplest curve that reaches the times at every prompt length."""
+"""The floor of TTFT, F: the simplest curve that reaches the times at every prompt length."""
 
 from dataclasses import dataclass
 
@@ -212,7 +212,7 @@ def _blend(bulk: _Curve, highest: _Curve, weights: Floats, spacing: float, scatt
 
 
 def _densest_quantile_curve(design: Floats, times: Floats) -> tuple[Floats, float]:
-    """Its coefficients, and the deviation that would give least squares the same error."""
+    """Return the curve's coefficients, and the deviation that would give least squares the same error."""
     residuals = times - design @ envelope.quantile_curve(design, times, _BULK_QUANTILES[1])
     scatter = {}
     for share in _BULK_QUANTILES:

@@ -56,7 +56,7 @@ class DecodeRates:
 
 
 def rates_of(samples: Samples, streams: Streams) -> DecodeRates | None:
-    """None if too few replies show one, as behind a buffer."""
+    """Return the replies' rates, or None if too few replies show one, as behind a buffer."""
     all_steps = samples.output_tokens - 1
     enough = all_steps >= np.clip(all_steps.max(), 1, _LEAST_STEPS)
     if not enough.any():

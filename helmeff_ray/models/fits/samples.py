@@ -103,7 +103,7 @@ def summarize(samples: Samples) -> CellTimes:
 
 
 def _with_first_tokens(samples: Samples) -> _Timings:
-    """Where a prompt length has no one-token cell, the first-token times of its longer cells stand in for one."""
+    """Where a prompt length has no one-token cell, the TTFTs of its longer cells stand in for one."""
     prompt, output = samples.prompt_tokens, samples.output_tokens
     has_one_token_cell = np.isin(prompt, prompt[output == 1])
     extra = np.flatnonzero((samples.first_token_s > 0) & ~has_one_token_cell)

@@ -74,7 +74,7 @@ def _with(server: Server, name: str, value: float) -> Server:
 
 
 def _losses(stages: Sequence[Evidence], server: Server, name: str, values: Sequence[float]) -> dict[float, float]:
-    """Over the stages that come up to the least of the values."""
+    """Return each value's loss, over the stages that reach the least of the values."""
     used = {"step_tokens": "most_step_tokens", "max_sequences": "most_sequences", "kv_cache_tokens": "most_kv_tokens"}
     free = _with(server, name, math.inf)
     touched = [

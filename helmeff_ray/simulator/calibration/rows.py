@@ -168,7 +168,7 @@ def _that_ran(rows: pa.Table) -> pa.Table:
 
 
 def _as_sent(rows: pa.Table) -> pa.Table:
-    """With times that count from when each request left. What the client took before that is not the server's."""
+    """Count each request's times from when it was sent. The client's delay before that is not the server's."""
     sent_s = pc.coalesce(rows["sent_s"], rows["arrival_s"])
     late_s = pc.subtract(sent_s, rows["arrival_s"])
     changed = {name: pc.subtract(rows[name], late_s) for name in ("first_token_s", "runtime_s")} | {"arrival_s": sent_s}

@@ -1,4 +1,4 @@
-"""A stage of which only a summary is known. The simulator replays traffic that is made up to match it."""
+"""A stage of which only a summary is known. The simulator replays a workload that is made up to match it."""
 
 import math
 
@@ -71,7 +71,7 @@ class StageSummary(Evidence):
         if count > _MOST_REQUESTS:
             raise Unusable(f"it had too many requests in flight to be replayed in a fit ({rate * lifetime_s:,.0f})")
         self.filled, self.trailing = round(rate * _FILLING * lifetime_s), round(rate * _TRAILING * lifetime_s)
-        self.traffic = self._traffic(summary, count, rate, record.arrivals == "constant")
+        self.traffic = self._made_up_workload(summary, count, rate, record.arrivals == "constant")
 
         kept_up = not self.concurrency and (not done_per_s or done_per_s > _KEPT_UP_SHARE * rate)
         flow = rate if kept_up else done_per_s or rate
@@ -94,7 +94,7 @@ class StageSummary(Evidence):
             raise Unusable("its summary has no median or mean latency")
         return {key: summary[key] for key in weights}, np.array(list(weights.values()), float)
 
-    def _traffic(self, summary: dict[str, float], count: int, rate: float, constant: bool) -> Workload:
+    def _made_up_workload(self, summary: dict[str, float], count: int, rate: float, constant: bool) -> Workload:
         rng = np.random.default_rng(0)
         output_std = max(summary.get("output_tokens_std", 0), _LEAST_OUTPUT_SPREAD * summary["output_tokens"])
         prompts = _lengths(summary["prompt_tokens"], summary.get("prompt_tokens_std", 0), count, rng)
@@ -134,7 +134,7 @@ def _typical_times(summary: dict[str, float]) -> tuple[float, float]:
 
 
 def _even_shares(count: int, rng: np.random.Generator, block: int = 50) -> np.ndarray:
-    """Between 0 and 1, evenly spread within each block."""
+    """Draw numbers between 0 and 1 that are evenly spread within each block."""
     blocks = [rng.permutation(block) + 0.5 for _ in range(count // block + 1)]
     return np.concatenate(blocks)[:count] / block
 

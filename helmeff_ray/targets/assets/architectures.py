@@ -10,7 +10,7 @@ from helmeff_ray.targets.catalog import catalog
 
 
 def config_fields(arch: str | Path) -> dict[str, Any]:
-    """From a config.json, a model's folder, a name in the catalog, or a hub id."""
+    """Read a model's config from a config.json, a model's folder, a name in the catalog, or a hub id."""
     path = Path(arch).expanduser()
     if path.is_file():
         return hub.read_config(path)

@@ -24,7 +24,7 @@ class Column:
     most: float = MOST_TOKENS
     # False where the name means something else inside another object, as in `retry.count`.
     may_be_nested: bool = True
-    # Its own search among the headings. Every column that this finds is read, and later ones fill the blanks.
+    # A custom search among the headings. Every column that this finds is read, and later ones fill the blanks.
     find: Callable[[Sequence[str]], list[int]] | None = None
 
 
@@ -53,7 +53,7 @@ BATCH_SIZE = Column("batch_size", int, ("bs", "bsz", "batch_sz", "batch"), least
 
 
 def plain(heading: str) -> str:
-    """Without letter case and punctuation."""
+    """Return a name without letter case and punctuation."""
     return re.sub(r"[^a-z0-9]", "", heading.lower())
 
 

@@ -17,7 +17,7 @@ _MISTAKES = (ValueError, TypeError, KeyError, AssertionError)
 
 
 def _as_text(entry: Any) -> str:
-    """Without its model, and with the groups that a file gives it."""
+    """Write an entry without its model, and with the groups that a file gives it."""
     name, _, arguments = entry.description.partition(":")
     kept = [one for one in arguments.split(",") if one and not one.startswith(_MODEL_ARGUMENTS)]
     groups = f" groups={','.join(entry.groups)}" if entry.groups else ""

@@ -44,7 +44,7 @@ class GuardedService(MetricService):
 
 
 class Findings:
-    """Of one run."""
+    """What the metrics and annotators of one HELM run found or skipped."""
 
     def __init__(self) -> None:
         # Why each metric was skipped.
@@ -101,7 +101,7 @@ class Watched(MetricInterface):
 
 
 def _folds(state: ScenarioState) -> dict[str, int]:
-    """By instance. Targets that ran the same instances get the same folds."""
+    """Split the instances into folds. Targets that ran the same instances get the same folds."""
     by_split = defaultdict(set)
     for instance in state.instances:
         by_split[instance.split].add(instance.id)

@@ -22,7 +22,7 @@ from helmeff_link import link
 _END_OF_TEXT = "<|endoftext|>"
 _NO_LIMIT = 2**31 - 1
 
-# Of the scenario that is running.
+# These belong to the scenario that is running.
 warnings: dict[str, None] = {}
 counted_by_server: dict[str, int] = {}
 # By prompt: whether its reply reasoned, ran out of room to, or was filtered.
@@ -118,7 +118,7 @@ def _output(completion: dict[str, Any], request: Request) -> GeneratedOutput:
 
 
 class CountedByServer(NoTokenizerWindowService):
-    """For a target with no tokenizer at hand. HELM's own would count every prompt as one token."""
+    """Token counts for a target with no tokenizer at hand. HELM's own would count every prompt as one token."""
 
     def get_num_tokens(self, text: str) -> int:
         if text not in counted_by_server and text in outcomes and counted_by_server:

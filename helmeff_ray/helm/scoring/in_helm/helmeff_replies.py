@@ -75,7 +75,7 @@ class CheckedExecutor:
         self._has_tried_room = False
         # The cure changes every multiple-choice prompt, so none is sent after this error.
         self._wording_error: ExecutorError | None = None
-        # Of the last run: how many requests had each outcome.
+        # How many requests of the last run had each outcome.
         self.counts: Counter[str] = Counter()
 
     def __call__(self, scenario_state: Any) -> Any:

@@ -39,7 +39,7 @@ def own_words(error: BaseException) -> str:
 
 
 def _requests(run_spec: Any, instances: list[Any]) -> int:
-    """For `plan`. It is too high where a perturbation changes nothing, since HELM then leaves that out."""
+    """Count the requests for `plan`. The count is too high where HELM leaves out a perturbation that does nothing."""
     adapter, augmenter = run_spec.adapter_spec, run_spec.data_augmenter_spec
     asked = [instance for instance in instances if instance.split in (adapter.eval_splits or EVAL_SPLITS)]
     each = _REQUESTS_PER_CHOICE.get(adapter.method, 0) * max(len(instance.references) for instance in asked) or 1

@@ -58,7 +58,7 @@ def notes_on_groups(run_spec: Any, scenario: Any) -> dict[str, Any]:
 
 
 def _own_environment(run_spec: Any, scenario: Any) -> dict[str, str]:
-    """For a group in no schema: what the scenario says, or else the first metric that its run names."""
+    """A group in no schema takes what its scenario says, or else the first metric that its run names."""
     try:
         metadata = scenario.get_metadata()
     except (NotImplementedError, AttributeError):
