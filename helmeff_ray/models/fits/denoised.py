@@ -54,10 +54,6 @@ class Floor:
     single_first_tokens: bool = False
 
 
-def fit_denoised(samples: Samples, check: bool = True) -> Surface:
-    return find_floor(samples, check=check).surface
-
-
 def find_floor(samples: Samples, read_streams: StreamReader | None = None, check: bool = True) -> Floor:
     """`check` adds the error on left-out cells, which takes several more fits."""
     rows = _thinned(samples)
