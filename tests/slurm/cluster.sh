@@ -3,6 +3,7 @@
 # namespaces: ending it then ends everything. Each node gets namespaces of its own, on a bridge that leads nowhere.
 set -euo pipefail
 state=$1
+task_plugin=$2
 
 ip link set lo up
 ip link add cluster type bridge
@@ -32,7 +33,7 @@ SlurmdSpoolDir=$state/spool/%n
 SlurmdPidFile=$state/%n.pid
 SlurmdLogFile=$state/%n.log
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/affinity
+TaskPlugin=$task_plugin
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory

@@ -39,11 +39,13 @@ class SlurmCluster:
 
 
 @pytest.fixture(scope="module")
-def slurm():
+def slurm(request):
+    """Binding would put every node's one-CPU jobs on this machine's first core, so a module must ask for it."""
+    task_plugin = getattr(request.module, "TASK_PLUGIN", "task/none")
     with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as state, Path(state, "output").open("w") as output:
         namespaces = ["unshare", "--net", "--pid", "--mount", "--uts", "--fork", "--kill-child", "--mount-proc"]
         script = Path(__file__).with_name("cluster.sh")
-        outer = subprocess.Popen([*namespaces, "bash", script, state], stdout=output, stderr=output)
+        outer = subprocess.Popen([*namespaces, "bash", script, state, task_plugin], stdout=output, stderr=output)
         try:
             (init,) = wait_for(psutil.Process(outer.pid).children, "the namespaces")
             cluster = SlurmCluster(state, init)

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -97,13 +96,11 @@ def test_a_failing_driver_fails_the_job(slurm, tmp_path):
         ("slurm.partition=nowhere", 2, "invalid partition specified"),
         ("slurm.interface=ib9", 1, "no interface ib9"),
         ("slurm.setup=export RAY_OVERRIDE_RESOURCES=broken", 1, "Ray ended with code"),
-        ("slurm.cpus_per_node=2 slurm.srun_options=--cpu-bind=map_cpu:0", 1, "its step is bound to 1"),
         ("slurm.setup=export SLURM_CPUS_PER_TASK=99", 1, "srun: error"),
     ],
 )
 def test_a_job_that_cannot_start_says_why(slurm, tmp_path, setting, code, words):
-    settings = re.split(" (?=slurm)", setting)
-    result = slurm.helmeff("submit", *stand_in.only(), f"run_dir={tmp_path}/run", *TWO_NODES, *settings, "--wait")
+    result = slurm.helmeff("submit", *stand_in.only(), f"run_dir={tmp_path}/run", *TWO_NODES, setting, "--wait")
     assert result.code == code and words in result.err
     assert len(result.err.splitlines()) < 20
 

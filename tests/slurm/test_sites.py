@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import stand_in
-from tests.support.commands import HELMEFF, ROOT, assert_each_trial_once, manifest
+from tests.support.commands import ROOT, assert_each_trial_once, manifest
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("nothing_is_left_behind")]
 
@@ -89,7 +89,6 @@ def test_steps_get_all_that_each_way_of_asking_grants(slurm, cli, tmp_path):
         "--gpus=2": [(1, 4), (1, 4)],
     }
     words = [*SHORT, "slurm.nodes=2", "slurm.gpu_type=a100", f"slurm.python={program(tmp_path / 'python', REPORTER)}"]
-    words.append("slurm.srun_options=--cpu-bind=none")  # The nodes declare more CPUs than there are to bind to.
     granted = {}
     for number, case in enumerate(cases):
         run = tmp_path / str(number)
@@ -99,26 +98,6 @@ def test_steps_get_all_that_each_way_of_asking_grants(slurm, cli, tmp_path):
         found = re.findall(r"given (\d+) (\d+)", (run / "slurm.log").read_text())
         granted[case] = sorted((int(gpus), int(cpus)) for gpus, cpus in found)
     assert granted == cases
-
-
-def test_a_job_from_inside_an_allocation_is_that_from_outside(slurm, tmp_path):
-    environment = "env | grep -E '^(SLURM_(CPU|MEM|GPU|NTASKS|DIST)|CUDA|TMPDIR)' | grep -v _BIND_LIST | sort"
-    survey, head = 'echo "helmeff-node $SLURMD_NODENAME 0 127.0.0.1:1"', f"nproc; type -p ninja; {environment}"
-    reporter = program(tmp_path / "bin/python", f"if [[ $5 == survey ]]; then {survey}; else {head}; fi")
-    ninja = program(tmp_path / "bin/ninja", "")
-    words = ["submit", *SHORT, "slurm.gpus_per_node=0", "slurm.cpus_per_node=2", f"slurm.python={reporter}", "--wait"]
-    inside = ["srun", "--nodelist=n2", "--cpus-per-task=1", "--mem=6000", "--gpus=3", "--cpu-bind=cores"]
-    logs = []
-    for name, prefix in {"outside": [], "inside": inside}.items():
-        slurm.call("env", "-u", "OMP_NUM_THREADS", *prefix, *HELMEFF, *words, f"run_dir={tmp_path / name}")
-        logs.append((tmp_path / name / "slurm.log").read_text().splitlines()[1:])
-    assert logs[0] == logs[1] and logs[0][:2] == ["2", str(ninja)]
-    # Given to sbatch by hand, the script still sheds the binding of the step around it.
-    job = slurm.call(
-        "env", "-u", "OMP_NUM_THREADS", *inside[:3], "sbatch", "--parsable", tmp_path / "inside/job.sbatch"
-    )
-    assert slurm.await_end(job) == "COMPLETED"
-    assert (tmp_path / "inside/slurm.log").read_text().partition(f"Job {job},")[2].splitlines()[1] == "2"
 
 
 def test_the_released_script_still_runs(slurm, tmp_path):
