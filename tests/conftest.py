@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,8 +18,10 @@ ROOT = Path(__file__).parent.parent
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-# Ray's workers and the command line find the tests' own backends through this.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+# Ray's workers and the command line find the tests' own backends through PYTHONPATH. Local workers get sys.path.
+QUICK_IMPORTS = str(ROOT / "tests/support/quick_imports")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), QUICK_IMPORTS, os.environ.get("PYTHONPATH")]))
+sys.path.append(QUICK_IMPORTS)
 
 
 def _lacks_modules(*names):

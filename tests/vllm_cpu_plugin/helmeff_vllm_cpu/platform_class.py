@@ -27,6 +27,9 @@ class TestCpuPlatform(CpuPlatform):
         # Otherwise its warm-up calls kernels that nothing else needs.
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.model_config.enforce_eager = True
+        executor = vllm_config.parallel_config.distributed_executor_backend
         super().check_and_update_config(vllm_config)
+        # As on a GPU, a single rank stays in the engine's process. Another one would import vLLM again.
+        vllm_config.parallel_config.distributed_executor_backend = executor
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
