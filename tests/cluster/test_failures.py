@@ -28,7 +28,7 @@ def workers(notes):
     return running(psutil.Process(pid) for pid in pids if psutil.pid_exists(pid))
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.extended) for seed in (2, 3))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in (1, 2, 3))])
 def test_no_finished_trial_is_lost_or_repeated(cluster, tmp_path, seed):
     chance = random.Random(seed)
     run, piped, single = tmp_path / "run", tmp_path / "piped", tmp_path / "single"

@@ -31,14 +31,23 @@ def rehearse(cli, cluster, run_dir, *words):
 
 @pytest.mark.vllm
 def test_rehearsal_runs_both_real_engines_across_two_nodes(cli, cluster, tmp_path):
-    # vLLM on several GPUs of one node is its third way of starting, so it is added here.
-    assert len(rehearse(cli, cluster, tmp_path, ONE_GPU, FOUR_GPUS, "model.tiny_llama.tp=[1,2]")) == 2 * 18
-    assert_each_trial_once(tmp_path, 5 * 18)
+    assert len(rehearse(cli, cluster, tmp_path, ONE_GPU, FOUR_GPUS)) == 2 * 18
+    assert_each_trial_once(tmp_path, 4 * 18)
     targets = manifest(tmp_path)["targets"]
     for name in ("tiny_gpt_2x2", "tiny_llama_1x2"):
         assert sorted(targets[name]["loads"][0]["nodes"]) == ["n1", "n2"]
     executors = [targets[name]["environment"]["settings"]["executor"] for name in targets if "llama" in name]
-    assert executors == ["uni", "mp", "ray"]
+    assert executors == ["uni", "ray"]
+
+
+@pytest.mark.vllm
+def test_vllm_on_two_gpus_of_one_node_starts_its_own_workers(cli, cluster, tmp_path):
+    result = cli("+sweep=rehearsal", "model=tiny_llama", "model.tiny_llama.tp=2", cluster.word, f"run_dir={tmp_path}")
+    wait_for(cluster.idle, "every GPU to be released", 20)
+    assert result.code == 0 and "no fit" not in result.err, result.out
+    assert_each_trial_once(tmp_path, 18)
+    (target,) = manifest(tmp_path)["targets"].values()
+    assert len(target["loads"]) == 1 and target["environment"]["settings"]["executor"] == "mp"
 
 
 ENGINES = [

@@ -14,7 +14,10 @@ from helmeff_ray.helm.runs import read_runs
 from helmeff_ray.targets.assets import hub
 from tests.api.test_real_servers import MODEL, serving
 from tests.helm.test_real_helm import helm
+from tests.support.commands import helmeff
 from tests.support.engines import vllm_cpu_environment
+
+pytestmark = [pytest.mark.helm, pytest.mark.vllm]
 
 ENTRIES = [
     "mmlu:subject=astronomy,data_augmentation=robustness",
@@ -78,32 +81,25 @@ def stats_of(suite):
     }
 
 
-@pytest.mark.helm
-@pytest.mark.vllm
-def test_the_scores_of_two_served_variants_equal_those_of_helm_run_by_hand(cli, data, tmp_path, monkeypatch):
-    for name, value in vllm_cpu_environment().items():
-        monkeypatch.setenv(name, value)
-    run, weights = tmp_path / "run", hub.model_folder(MODEL, "weights")
+def sweep(run, data):
     words = ["+sweep=score", f"model.m.id={MODEL}", "cluster.device=cpu", "cluster.cpus_per_worker=1"]
     words += [f"model.m.variants.{name[2:]}.engine.max_model_len={context}" for name, context in CONTEXTS.items()]
     words += [f"score.entries=[{','.join(ENTRIES)}]", "score.max_instances=100", f"score.data_dir={data}"]
     words += [f"model.m.engine.worker_extension_cls={EXTENSION}", "cluster.max_restarts=0"]
-    result = cli(*words, f"run_dir={run}", "--format", "json")
+    return helmeff(*words, f"run_dir={run}", "--format", "json", env=vllm_cpu_environment())
+
+
+@pytest.fixture(scope="module")
+def scored(data, tmp_path_factory):
+    run = tmp_path_factory.mktemp("scored") / "run"
+    result = sweep(run, data)
     assert result.code == 0, result.out + result.err
+    return run, result
 
-    command = [Path(sys.executable).with_name("vllm"), "serve", weights, "--served-model-name=m"]
-    command += ["--dtype=float32", "--max-model-len=256", f"--worker-extension-cls={EXTENSION}"]
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "hand"), prepend=os.pathsep)
-    with serving(command, tmp_path / "log", LOOPBACK_ONLY) as url:
-        theirs = by_hand(tmp_path / "hand", data, url, weights)
-    # Log-probabilities move in their last digits with what else is in the batch.
-    assert stats_of(suite_folder(run)) == pytest.approx(stats_of(theirs), rel=1e-3, abs=1e-4)
 
+def test_two_served_variants_are_scored_and_compared_and_a_resume_starts_nothing(scored, data):
+    run, result = scored
     rows = {(row["group"], row["target"]): row for row in result.json}
-    for own in read_runs(theirs):
-        if subject := own.spec.scenario_spec.args.get("subject"):
-            (row,) = [row for row in result.json if (row["group"], row["helm_model"]) == (f"mmlu_{subject}", own.model)]
-            assert row["score_low"] <= row["score"] == own.score("exact_match", "test") <= row["score_high"]
     long, short = (rows["mmlu_astronomy", name] for name in CONTEXTS)
     assert short["num_train_instances"] < long["num_train_instances"] == 2
     assert (short["base_target"], short["change_instances"], short["verdict"]) == ("m/long", 6, "within noise")
@@ -111,5 +107,20 @@ def test_the_scores_of_two_served_variants_equal_those_of_helm_run_by_hand(cli, 
     assert short["change"] == pytest.approx(short["score"] - long["score"])
 
     logs = {file: file.stat().st_size for file in run.rglob("*.log")}
-    assert cli(*words, f"run_dir={run}", "--format", "json").json == result.json
+    assert sweep(run, data).json == result.json
     assert {file: file.stat().st_size for file in run.rglob("*.log")} == logs  # No server was started, nor HELM.
+
+
+def test_their_scores_equal_those_of_helm_run_by_hand(scored, data, tmp_path, monkeypatch):
+    (run, result), weights = scored, hub.model_folder(MODEL, "weights")
+    command = [Path(sys.executable).with_name("vllm"), "serve", weights, "--served-model-name=m"]
+    command += ["--dtype=float32", "--max-model-len=256", f"--worker-extension-cls={EXTENSION}"]
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "hand"), prepend=os.pathsep)
+    with serving(command, tmp_path / "log", LOOPBACK_ONLY | vllm_cpu_environment()) as url:
+        theirs = by_hand(tmp_path / "hand", data, url, weights)
+    # Log-probabilities move in their last digits with what else is in the batch.
+    assert stats_of(suite_folder(run)) == pytest.approx(stats_of(theirs), rel=1e-3, abs=1e-4)
+    for own in read_runs(theirs):
+        if subject := own.spec.scenario_spec.args.get("subject"):
+            (row,) = [row for row in result.json if (row["group"], row["helm_model"]) == (f"mmlu_{subject}", own.model)]
+            assert row["score_low"] <= row["score"] == own.score("exact_match", "test") <= row["score_high"]
