@@ -130,12 +130,12 @@ def test_a_small_model_is_estimated_from_large_ones(graphs):
     assert np.abs(small.cells.errors(Calibration(large, "H200").stack, small.model.sizes)).mean() < 0.15
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_left_out_architectures_of_the_a100_logs(a100):
     assert calibrate(fitted_targets(map(Run.open, [a100]))).calibration.mean_error < 0.04
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_left_out_architectures_of_the_vllm_table(reference, tmp_path):
     stack = calibrate(fitted_targets(map(Run.open, [public.import_vllm_table(tmp_path / "table")])))
     errors = np.abs(np.expm1(np.concatenate(list(stack.calibration.left_out.values()))))

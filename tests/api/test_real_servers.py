@@ -13,6 +13,7 @@ from tests.support.commands import http_status, rows, timed, wait_for
 from tests.support.engines import vllm_cpu_environment
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOCAL = "cluster.executor=local"
 
 
 @contextlib.contextmanager
@@ -40,7 +41,7 @@ def sweep_every_dialect(cli, url, run, dialects):
     entry = [f"backend=[{','.join(dialects)}]", f"url={url}", "id=m", "min_output_tokens=1"]
     words = [f"model.{name}.{word}" for name in ("api", "whole") for word in entry] + ["model.whole.stream=false"]
     grid = ["grid.prompt_tokens=[48,96]", "grid.output_tokens=[1,4]", "sampling=fixed", "sampling.repeats=1"]
-    result = cli("+sweep=api", *words, *grid, f"run_dir={run}")
+    result = cli("+sweep=api", *words, *grid, LOCAL, f"run_dir={run}")
     assert result.code == 0, result.out
     assert [row["error"] for row in rows(run) if row["status"] != "ok"] == []
     assert len(timed(run)) == 8 * len(dialects)
@@ -59,5 +60,5 @@ def test_vllm_serve(cli, tmp_path):
         sweep_every_dialect(
             cli, url, tmp_path / "run", ["openai-completions", "openai-chat", "openai-responses", "anthropic"]
         )
-        result = cli("+sweep=api", f"model.api.url={url}", "model.api.id=other", f"run_dir={tmp_path}/wrong")
+        result = cli("+sweep=api", f"model.api.url={url}", "model.api.id=other", LOCAL, f"run_dir={tmp_path}/wrong")
         assert result.code == 1 and "does not exist" in result.out

@@ -56,7 +56,7 @@ def test_stages_are_stored_apart_from_trials_and_never_repeated(cli, tmp_path):
     assert cli("status", tmp_path).code == 0
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_stages_are_not_added_once_the_server_has_other_limits(cli, tmp_path):
     props, run = tmp_path / "props.json", tmp_path / "run"
     with batching_server.running(Behaviour(props_file=str(props))) as url:
@@ -105,7 +105,7 @@ def test_plan_shows_the_most_that_it_can_cost(cli):
     assert cli(*words, "load.concurrency=4", "budget.usd=7").json[0]["most_usd"] == 7
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_arrivals_keep_their_schedule_while_the_server_falls_behind(cli, tmp_path):
     slow = Behaviour(step_s=0.025, max_sequences=1)
     with batching_server.running(slow) as url:
@@ -119,7 +119,7 @@ def test_arrivals_keep_their_schedule_while_the_server_falls_behind(cli, tmp_pat
     assert heavy[-1]["sent_s"] < 2.5 and heavy[-1]["runtime_s"] > 1.4
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_trace_plays_at_its_speed_users_wait_and_failures_count(cli, tmp_path):
     trace = tmp_path / "trace.csv"
     lines = [f"2024-05-10 00:00:{second:02}.5,{20 + second},3" for second in range(0, 40, 2)]
@@ -138,7 +138,7 @@ def test_a_trace_plays_at_its_speed_users_wait_and_failures_count(cli, tmp_path)
     assert max(at_once) == 3 and len({seen.prompt[:30] for seen in provider.seen[-len(own) :] if seen.prompt}) == 1
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize("load", ["load.rate=[100,200]", "load.concurrency=[4,8]"])
 def test_budgets_are_hard_limits(cli, tmp_path, load):
     with Provider() as provider:
@@ -154,14 +154,14 @@ def test_budgets_are_hard_limits(cli, tmp_path, load):
     assert 0.5 < billed <= 3 and sum(entry["usd"] for entry in ledger) == pytest.approx(billed)
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_wrong_key_stops_it_before_any_load(cli, tmp_path):
     with Provider(always=lambda body: {"status": 401}) as provider:
         result = cli(*SMALL, *at(provider.url), "load.rate=500", f"run_dir={tmp_path}")
     assert result.code == 1 and "HTTP 401" in result.out and len(provider.seen) == 1
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_finished_stage_survives_and_the_broken_one_is_played_again(cli, tmp_path, how):
     with Provider() as provider:
@@ -178,7 +178,7 @@ def test_a_finished_stage_survives_and_the_broken_one_is_played_again(cli, tmp_p
     assert len(load_rows(tmp_path)) == 30
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_client_that_cannot_keep_up_is_flagged(cli, tmp_path):
     with batching_server.running(Behaviour(step_s=1e-4, sequence_s=0, prefill_token_s=0, max_sequences=4096)) as url:
         words = ["load.rate=10000", "load.seconds=0.2", "load.clients=1", "--format", "json"]
@@ -186,7 +186,7 @@ def test_a_client_that_cannot_keep_up_is_flagged(cli, tmp_path):
     assert result.json[0]["client_limited"] and result.json[0]["late_p99_s"] > 0.005 and "load.clients" in result.err
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_two_targets_on_one_server_take_turns(cli, tmp_path):
     variants = [f"model.api.variants.{name}.body.user={name}" for name in "ab"]
     with Provider() as provider:

@@ -212,7 +212,7 @@ def stages_in(run):
     return manifest(run)["targets"]["api"]["stages"]
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [{"status": 500}, {"status": 400}, {"break": "hang"}], ids=str)
 def test_an_outage_fails_the_sweep_and_a_resume_plays_its_stage_again(cli, tmp_path, fault):
     with Provider(always=lambda _: fault if len(provider.seen) > 12 else {}) as provider:
@@ -225,7 +225,7 @@ def test_an_outage_fails_the_sweep_and_a_resume_plays_its_stage_again(cli, tmp_p
     assert [row["status"] for row in load_rows(tmp_path)] == ["ok"] * 45
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_served_target_that_freezes_is_started_again(cli, tmp_path):
     server = serve_word(freezes_at=12, death_mark=tmp_path / "froze")
     words = [*SMALL, server, "load.concurrency=4", "load.seconds=2", "model.m.timeout_s=3", "--format", "json"]
@@ -233,7 +233,7 @@ def test_a_served_target_that_freezes_is_started_again(cli, tmp_path):
     assert [(row["failed"], row["overloaded"]) for row in result.json] == [(0, False)] and "Restart 1" in result.err
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_server_that_shortens_requests_gives_no_result(cli, tmp_path):
     with Provider(always=lambda _: {"stop_at": 5}) as provider:
         words = [*SMALL, *at(provider.url), "grid.prompt_tokens=900", "grid.output_tokens=20", "load.clients=1"]
@@ -264,7 +264,7 @@ def test_a_server_that_shortens_requests_gives_no_result(cli, tmp_path):
     assert all(row["prompt_tokens"] == pytest.approx(900, rel=0.002) for row in load_rows(tmp_path))
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_sweep_whose_budget_ends_before_any_result_fails(cli, tmp_path):
     with Provider() as provider:
         result = cli(*provider.words("cluster.executor=local", "budget.requests=1", f"run_dir={tmp_path}"))

@@ -6,7 +6,7 @@ from tests.support.commands import manifest
 from tests.support.engines import vllm_cpu_environment
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backend",
     ["transformers", *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("megatron", "vllm"))],
@@ -18,7 +18,7 @@ def test_an_engines_run_goes_on_as_it_began(cli, tmp_path, monkeypatch, backend)
     began = manifest(run)["targets"]["tiny"]["environment"]
     words = [*folders.engine_words(backend), "sampling.repeats=3", f"run_dir={run}"]
     assert cli("plan", *words, "--format", "json").json[0]["cuda_graphs"] == (backend == "vllm")
-    result = cli(*words, *ON_THE_CPU)
+    result = cli(*words, *ON_THE_CPU, "cluster.executor=local")
     assert result.code == 0, result.err
     assert_grew(run, backend, 12)
     record = manifest(run)["targets"]["tiny"]

@@ -79,7 +79,7 @@ def stages_at_rates(seconds=40):
         yield name, rate, SMALL.rows(lengths.at_rate(rate, seconds, rng))
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize("dropped", [["token_times_s"], ["token_times_s", "first_token_s"]], ids=["rows", "no stream"])
 def test_any_rows_calibrate(dropped):
     rows = {name: as_load_rows(table.drop_columns(dropped), "m", name) for name, _, table in stages_at_rates()}
@@ -89,7 +89,7 @@ def test_any_rows_calibrate(dropped):
     assert ("inferred from end-to-end latency" in " ".join(found.notes)) == ("first_token_s" in dropped)
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_summaries_calibrate_and_say_what_was_assumed():
     stages = {}
     for name, rate, rows in stages_at_rates(seconds=300):
@@ -151,7 +151,7 @@ class Provider:
         return as_load_rows(pa.table(lengths | times), "api", "stage")
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize("drift", [0, 0.6])
 def test_the_fit_is_not_valid_behind_a_shared_provider(drift):
     record, rows = probed(Provider(drift))
@@ -176,7 +176,7 @@ def test_a_calibration_is_kept_until_its_stages_or_limits_change(probe_run, cali
     assert cache.calibration_of(Run(run_dir, manifest).targets["m"]) == anew
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_the_targets_on_measured_servers(reference):
     assert benchmark.h200_error(step_times=True)[0] <= 0.07
     assert benchmark.h200_error(step_times=False)[0] <= 0.12

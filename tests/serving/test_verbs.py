@@ -201,7 +201,7 @@ def test_the_types_of_a_backend_are_exported_as_they_are():
     assert helmeff_ray.DoesNotFit is protocol.DoesNotFit and helmeff_ray.Cell(1, 2).output_tokens == 2
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_server_is_probed_over_http_and_the_printed_command_checks_the_answer(cli, tmp_path, workload):
     known = Behaviour(step_s=0.02, prefill_token_s=2e-4, sequence_s=1e-3, step_tokens=512, context_tokens=2048)
     with running(known) as url:

@@ -68,7 +68,7 @@ def test_each_gpu_type_has_its_own_layout(cli):
     assert [(row["target"].partition("/")[2], row["gpus"]) for row in rows] == [("H100", 2), ("B200", 1), ("L40S", 4)]
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_resume_may_add_a_model(cli, tmp_path):
     assert cli(*FAKE, f"run_dir={tmp_path}").code == 0
     before = timed(tmp_path)
@@ -113,7 +113,7 @@ def test_errors_in_python_name_arguments(arguments, message):
         helmeff_ray.predict(EXAMPLE, **arguments)
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_multirun_makes_a_run_for_each_value(cli, tmp_path):
     result = cli(
         "-m", *FAKE, "model.fake.engine.token_s=0.001,0.003", "grid.prompt_tokens=[16,64]", f"run_dir={tmp_path}"
@@ -145,7 +145,7 @@ def test_cfg_and_info_print_and_measure_nothing(cli, tmp_path, monkeypatch):
         ("helmeff predict run --work", "--workload"),
     ],
 )
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_bash_completes(line, words):
     script = 'eval "$(helmeff -sc install=bash)"; '
     script += f'COMP_LINE="{line}" COMP_POINT=99 _helmeff helmeff; echo "${{COMPREPLY[@]}}"'

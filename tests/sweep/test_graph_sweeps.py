@@ -11,6 +11,7 @@ from tests.support.engines import GPT
 
 pytestmark = pytest.mark.cluster
 GRID = ["~model.distilgpt2", "grid.prompt_tokens=[4,8]", "grid.output_tokens=[1,3]", "sampling.repeats=2"]
+LOCAL = "cluster.executor=local"
 
 
 def entry(name, backend=graphs.TRANSFORMERS):
@@ -27,7 +28,7 @@ def loads(tmp_path, monkeypatch):
 
 def test_steps_are_replayed_by_default_and_a_resume_cannot_change_that(cli, tmp_path):
     run = tmp_path / "run"
-    words = [*GRID, *entry("tiny"), f"run_dir={run}"]
+    words = [*GRID, *entry("tiny"), LOCAL, f"run_dir={run}"]
     result = cli(*words)
     assert result.code == 0 and "CUDA graphs" in result.out
     assert all(0 < row["device_s"] <= row["runtime_s"] and row["caveat"] is None for row in rows(run))
@@ -37,7 +38,7 @@ def test_steps_are_replayed_by_default_and_a_resume_cannot_change_that(cli, tmp_
 
 def test_a_run_that_began_eagerly_goes_on_so_in_every_target(cli, tmp_path, loads):
     run = tmp_path / "run"
-    words = [*GRID, *entry("first"), *entry("second"), f"run_dir={run}"]
+    words = [*GRID, *entry("first"), *entry("second"), LOCAL, f"run_dir={run}"]
     cli(*words, "model.first.engine.cuda_graphs=false", "model.second.architecture.n_lyer=1")
     with edited_manifest(run) as stored:  # As a release without graphs left it.
         del stored["graphs_by_default"], stored["targets"]["first"]["settings"]["engine"]["cuda_graphs"]

@@ -32,7 +32,7 @@ def test_every_shipped_model_has_its_sizes():
     ] == []
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_the_shipped_sizes_are_those_that_transformers_builds():
     """The shallowest of each family. The test above shows that none has changed since `make sizes`."""
     deepest_first = sorted(catalog().items(), key=lambda item: -SHIPPED[item[0]]["anatomy"]["layers"])
@@ -40,7 +40,7 @@ def test_the_shipped_sizes_are_those_that_transformers_builds():
         assert dissected(entry["architecture"]) == SHIPPED[name]["anatomy"], f"{name}: run `make sizes`"
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_planning_the_catalog_imports_no_engine():
     program = "import sys, helmeff_ray; helmeff_ray.plan('+sweep=current'); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
@@ -59,7 +59,7 @@ def test_current_models_get_their_published_layouts(cli):
     assert rows["qwen3_32b_fp8"]["estimated_measuring_s"] < 0.8 * plain["estimated_measuring_s"]
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "billions", "gib"),
     [
