@@ -28,7 +28,7 @@ from helmeff_ray.simulator.stage_summary import SLO
 from helmeff_ray.store.manifest import StageRecord
 from helmeff_ray.store.run import Run
 from helmeff_ray.workload.workload import Workload
-from tests.serving.truth import Truth, probed, seconds_of
+from tests.simulator.truth import Truth, probed, seconds_of
 from tests.support.commands import ROOT
 from tests.support.engines import LLAMA, vllm_cpu_environment
 

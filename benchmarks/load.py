@@ -21,7 +21,7 @@ from benchmarks.client_overhead import call
 from benchmarks.light_server import light_server
 from helmeff_ray.cluster.privacy import LOOPBACK_ONLY
 from helmeff_ray.targets.assets import hub
-from tests.api.test_real_servers import serving
+from tests.client.test_real_servers import serving
 from tests.support import batching_server
 from tests.support.commands import HELMEFF, start
 from tests.support.engines import LLAMA, vllm_cpu_environment

@@ -1,6 +1,6 @@
 """The one clock, under which requests arrive, are routed and end on every replica.
 
-These invariants hold for any workload and router, and tests/serving/test_invariants.py checks them by name.
+These invariants hold for any workload and router, and tests/simulator/test_invariants.py checks them by name.
 
 Conservation: every request that arrives ends exactly once, and then its replica's KV cache holds none of it.
 Causality: the clock never goes back, and no request's times depend on a request that arrives after it has ended.

@@ -12,7 +12,7 @@ from helmeff_ray.cluster.privacy import LOOPBACK_ONLY
 from helmeff_ray.helm.own_suite import helm_model_of, suite_folder
 from helmeff_ray.helm.runs import read_runs
 from helmeff_ray.targets.assets import hub
-from tests.api.test_real_servers import MODEL, serving
+from tests.client.test_real_servers import MODEL, serving
 from tests.helm.test_real_helm import helm
 from tests.support.commands import helmeff
 from tests.support.engines import vllm_cpu_environment

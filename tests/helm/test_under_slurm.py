@@ -1,8 +1,8 @@
 import pytest
 
+from tests.cluster.slurm.conftest import slurm as slurm
+from tests.cluster.slurm.test_jobs import TWO_NODES
 from tests.helm.exam import serve_word
-from tests.slurm.conftest import slurm as slurm
-from tests.slurm.test_jobs import TWO_NODES
 from tests.support.commands import manifest
 
 

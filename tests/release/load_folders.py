@@ -38,7 +38,7 @@ def make():
     with batching_server.running(SERVER) as url:
         helmeff_ray.run(*PROBE, *at(url), "run_dir=probe")
     for name in ("detailed", "summary"):
-        file = Path(shutil.copy(ROOT / f"tests/interop/tools/vllm_{name}.json", "."))
+        file = Path(shutil.copy(ROOT / f"tests/importers/tools/vllm_{name}.json", "."))
         helmeff_ray.import_(file.name, out="imported_stages", target=name, device="H100")
         file.unlink()
     shutil.copytree(ROOT / "tests/release/runs/imported", "imported")

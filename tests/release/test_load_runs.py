@@ -76,6 +76,6 @@ def test_a_probe_answers_the_same_and_is_resumed_without_a_request(cli, tmp_path
 def test_imported_stages_and_a_merge_answer_the_same_and_take_more(tmp_path, name):
     run = copy_of(name, tmp_path)
     assert_answers_as_released(run)
-    helmeff_ray.import_(ROOT / "tests/interop/tools/vllm_detailed.json", out=run, target="more")
+    helmeff_ray.import_(ROOT / "tests/importers/tools/vllm_detailed.json", out=run, target="more")
     before, after = stages_of(STORED / name), stages_of(run)
     assert after.items() > before.items() and after.keys() - before.keys() == {("more", "poisson-20")}

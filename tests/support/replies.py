@@ -1,4 +1,4 @@
-"""What each dialect's server says. tests/api/test_sdks.py holds these to the providers' own SDKs."""
+"""What each dialect's server says. tests/client/test_sdks.py holds these to the providers' own SDKs."""
 
 from dataclasses import dataclass
 
