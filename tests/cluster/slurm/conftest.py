@@ -57,9 +57,15 @@ def slurm(request):
             outer.wait()
 
 
+def unused_job_folders():
+    """Another test process may run a cluster of its own, whose jobs have their folders in the same place."""
+    commands = " ".join(word for one in psutil.process_iter(["cmdline"]) for word in one.info["cmdline"] or ())
+    return {folder for folder in Path("/tmp").glob("helmeff-job-*") if str(folder) not in commands}
+
+
 @pytest.fixture
 def nothing_is_left_behind(slurm):
     before = set(Path("/tmp").glob("helmeff-job-*"))
     yield
     wait_for(lambda: not slurm.job_processes(), "the job's processes to end", 20)
-    assert set(Path("/tmp").glob("helmeff-job-*")) <= before
+    wait_for(lambda: unused_job_folders() <= before, "the job's folders to be removed", 20)
