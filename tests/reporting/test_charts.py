@@ -91,7 +91,8 @@ def test_failures_have_one_count(tab, crowded):
     assert sum(int(number) for number, _, _ in causes) == len(failed)
     messages = {code: message for _, code, message in causes}
     assert HOSTILE in messages["500"] and "draining" in messages["503"] and "slow down" in messages["429"]
-    assert tab.table("answers")[0]["Price"] == "$1.00 in, $4.00 out a million"
+    price = "$1.00 in, $4.00 out a million; above 5,000 prompt tokens, $2.00 in, $6.00 out"
+    assert tab.table("answers")[0]["Price"] == price
     assert "helmeff +sweep=api" in tab.text("pre") and "--target api" in tab.text("main")
 
 
