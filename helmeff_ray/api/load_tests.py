@@ -108,7 +108,7 @@ def forecast(target: Target, config: Config) -> Forecast:
         count = stage.requests or int(min(MAX_REQUESTS_A_STAGE, config.budget.requests or math.inf))
         requests, seconds = requests + count, seconds + stage.seconds
         if price and usd < (config.budget.usd or math.inf):
-            workload = stage.draw().traffic
+            workload = stage.draw().workload
             each_usd = price.most_usd_of(workload.prompt_tokens, workload.output_tokens)
             usd += float(each_usd.sum() if stage.requests else count * each_usd.max())
     warm_ups = warm_up_cells(source or probe.TYPICAL_LENGTHS, target.context_tokens)

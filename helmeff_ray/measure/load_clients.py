@@ -159,7 +159,7 @@ class Clients:
 
     def _affordable(self, stage: Stage) -> tuple[int, float]:
         """How many of its requests may be sent, and the most that they can cost."""
-        each_usd = self._most_usd(stage.traffic.prompt_tokens, stage.traffic.output_tokens)
+        each_usd = self._most_usd(stage.workload.prompt_tokens, stage.workload.output_tokens)
         count = int(min(MAX_REQUESTS_A_STAGE if stage.concurrency else len(each_usd), self._allowance.requests_left))
         usd_left = max(0.0, self._allowance.usd_left)
         if stage.concurrency:  # Which requests each client will reach is not known.
@@ -175,13 +175,13 @@ class Clients:
     async def run_stage(self, stage: Stage, count: int, on_rows: Callable[[int], None]) -> StageResult:
         """Sends the stage from `count` clients. Raises OutOfBudget if not one request may be sent."""
         lengths = replace(
-            stage.traffic, output_tokens=stage.traffic.output_tokens.clip(self._endpoint.min_output_tokens)
+            stage.workload, output_tokens=stage.workload.output_tokens.clip(self._endpoint.min_output_tokens)
         )
-        stage = replace(stage, traffic=lengths)
+        stage = replace(stage, workload=lengths)
         most_requests, most_usd = self._affordable(stage)
         if most_requests < 1:
             raise OutOfBudget
-        clients = min(count, stage.concurrency or len(stage.traffic), most_requests)
+        clients = min(count, stage.concurrency or len(stage.workload), most_requests)
         shares = _shares(stage, most_requests, clients, self._session.surcharge_usd)
         processes = self.processes[: len(shares)]
         await gather(
@@ -204,14 +204,14 @@ class Clients:
         except asyncio.CancelledError:
             with contextlib.suppress(WorkerLost):
                 await tally.update(_LAST_ANSWER_TIMEOUT_S, stop=True)
-                in_flight_usd = (tally.begun - tally.ended) * self._most_usd(*_lengths(stage.traffic)).max()
+                in_flight_usd = (tally.begun - tally.ended) * self._most_usd(*_lengths(stage.workload)).max()
                 self._allowance.charge(
                     tally.begun - reserved[0], min(most_usd, tally.usd + in_flight_usd) - reserved[1]
                 )
             raise
         self._allowance.charge(tally.begun - reserved[0], tally.usd - reserved[1])
         rows = await _rows_of(processes)
-        cut_short = tally.begun < len(stage.traffic)
+        cut_short = tally.begun < len(stage.workload)
         if stage.concurrency:
             is_spent = any(own.begun >= share.most_requests for own, share in zip(tally.counts, shares, strict=True))
             cut_short = is_spent or tally.usd > usd_allowed
@@ -224,12 +224,12 @@ def _lengths(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
 
 def _shares(stage: Stage, most_requests: int, clients: int, surcharge_usd: float) -> list[Share]:
     """Every client takes each nth request, and each nth user."""
-    workload, prefix_seed, shares = stage.traffic, secrets.randbits(64), []
+    workload, prefix_seed, shares = stage.workload, secrets.randbits(64), []
     for number in range(clients):
         own = slice(number, None, clients)
         arrivals = None if workload.arrival_s is None else workload.arrival_s[own]
         users = stage.concurrency and len(range(stage.concurrency)[own])
-        part = replace(stage, traffic=Workload(workload.prompt_tokens[own], workload.output_tokens[own], arrivals))
+        part = replace(stage, workload=Workload(workload.prompt_tokens[own], workload.output_tokens[own], arrivals))
         own_requests = len(range(most_requests)[own])
         shares.append(Share(replace(part, concurrency=users), own_requests, prefix_seed, surcharge_usd))
     return shares

@@ -262,7 +262,7 @@ class LoadJob(ServiceJob):
         count = self._load.clients or min(most, _clients_needed(stage))
         is_free = not (self.target.endpoint and self.target.endpoint.is_paid)
         tries_left = _CHECK_ATTEMPTS if stage.purpose == "check" and is_free else 1
-        self._requests_expected = 0 if stage.concurrency else len(stage.traffic)
+        self._requests_expected = 0 if stage.concurrency else len(stage.workload)
         while True:
             await self._warm_up(clients, count)
             result = await clients.run_stage(stage, count, on_rows=partial(setattr, self, "_requests_now"))
@@ -331,5 +331,5 @@ def _is_client_limited(stage: Stage, result: StageResult) -> bool:
 def _clients_needed(stage: Stage) -> int:
     if stage.concurrency:
         return math.ceil(stage.concurrency / _USERS_A_CLIENT)
-    events = (stage.rate or 0) * (_EVENTS_A_REQUEST + float(stage.traffic.output_tokens.mean()))
+    events = (stage.rate or 0) * (_EVENTS_A_REQUEST + float(stage.workload.output_tokens.mean()))
     return max(1, math.ceil(events / _EVENTS_PER_S))

@@ -106,7 +106,7 @@ def _workload_of(mix: Mix) -> Workload | None:
         counted = prompt + output > 0
         return Workload(np.maximum(prompt[counted], 1).astype(np.int64), output[counted].astype(np.int64))
     try:
-        drawn = StageSummary(mix.stages[0].name, mix.stages[0].record).traffic
+        drawn = StageSummary(mix.stages[0].name, mix.stages[0].record).workload
     except Unusable:
         return None
     return Workload(drawn.prompt_tokens, drawn.output_tokens)

@@ -130,8 +130,8 @@ class _Known:
 
     def one_at_a_time(self, prompts: ArrayLike, output: int, seconds: float) -> Stage:
         stage = self.stage(prompts, output)
-        workload = replace(stage.traffic, arrival_s=None)
-        return replace(stage, arrivals="users", concurrency=1, traffic=workload, seconds=seconds)
+        workload = replace(stage.workload, arrival_s=None)
+        return replace(stage, arrivals="users", concurrency=1, workload=workload, seconds=seconds)
 
     def burst(self, count: int, prompt: int, shortest: int, longest: int) -> Stage:
         """Make a burst with staggered output lengths, so that it drains through every batch size."""

@@ -32,7 +32,7 @@ class Simulated:
 
 
 def simulate_stage(calibration: Calibration, stage: Stage, limits: SLO, replicas: int = 1) -> Simulated:
-    workload, concurrency = stage.traffic, stage.concurrency
+    workload, concurrency = stage.workload, stage.concurrency
     # A trace's rate is not steady, so it says nothing about saturation.
     rate = None if stage.arrivals == "trace" else stage.rate
     server = server_of(calibration)

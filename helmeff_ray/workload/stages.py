@@ -59,7 +59,7 @@ def stages_of(load: LoadTest, source: Workload, seed: int) -> Iterator[PlannedSt
         yield PlannedStage(name, seconds, users, None, source, partial(of_users, name, users))
     for speed in load.speed or (1,) if load.replays_trace else ():
         stage = _trace_stage(named("trace", speed=speed), load, source, speed)
-        requests = stage.traffic
+        requests = stage.workload
         yield PlannedStage(stage.name, stage.seconds, stage.rate or 0, len(requests), requests, partial(replace, stage))
 
 
@@ -99,7 +99,7 @@ def _require_bounded(name: str, requests: float) -> None:
 
 def identity_of(stage: Stage) -> str:
     """A checksum that is equal for two stages only if they send the same requests."""
-    workload, checksum = stage.traffic, zlib.crc32(f"{stage.seconds:g}".encode())
+    workload, checksum = stage.workload, zlib.crc32(f"{stage.seconds:g}".encode())
     for column in (workload.prompt_tokens, workload.output_tokens, workload.arrival_s):
         if column is not None:
             checksum = zlib.crc32(np.round(column.astype(float), 6).tobytes(), checksum)

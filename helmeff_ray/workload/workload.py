@@ -92,7 +92,7 @@ class Stage:
     name: str
     arrivals: Arrivals
     # The requests that it sends. They have arrival times, except in a closed loop.
-    traffic: Workload
+    workload: Workload
     # No request starts after this time.
     seconds: float
     rate: float | None = None

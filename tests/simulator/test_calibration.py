@@ -51,7 +51,7 @@ def test_a_probe_keeps_to_its_time_its_context_and_its_plan(server, context_toke
     # A resume asks for the same check again.
     del record.stages["check"]
     again = probe.next_stage(record, rows.get, context_tokens, seed=0)
-    assert again.traffic.prompt_tokens.tolist() == rows["check"]["prompt_tokens"].to_pylist()
+    assert again.workload.prompt_tokens.tolist() == rows["check"]["prompt_tokens"].to_pylist()
 
 
 def test_a_probe_ends_when_nothing_is_answered():

@@ -96,7 +96,7 @@ def probed(server, limits=None, context_tokens=8448):
     """The record of a whole probe, and each stage's rows."""
     record, rows = TargetRecord(settings={}, limits=limits or ServerLimits()), {}
     while stage := next_stage(record, rows.get, context_tokens, seed=0):
-        rows[stage.name] = server.rows(stage.traffic, stage.concurrency, stage.seconds)
+        rows[stage.name] = server.rows(stage.workload, stage.concurrency, stage.seconds)
         asked = {name: getattr(stage, name) for name in ("arrivals", "purpose", "rate", "concurrency", "seconds")}
         record.stages[stage.name] = StageRecord(**asked, file="in memory")
     return record, rows

@@ -75,7 +75,7 @@ class StageSender:
 
     def __init__(self, worker: ApiWorker, share: Share) -> None:
         self._worker, self._share, self._stage = worker, share, share.stage
-        longest = worker.prompts.size_for(int(self._stage.traffic.prompt_tokens.max(initial=1)))
+        longest = worker.prompts.size_for(int(self._stage.workload.prompt_tokens.max(initial=1)))
         self._pool = WordPool(share.prefix_seed, longest.tokens)
         self._most_in_flight = make_room_for_connections()
         self.rows = PackedRows()
@@ -117,7 +117,7 @@ class StageSender:
             await asyncio.wait(self._in_flight)
 
     def _cells(self) -> Iterator[Cell]:
-        workload = self._stage.traffic
+        workload = self._stage.workload
         while self._begun < self._share.most_requests:
             index = self._begun % len(workload)
             self._begun += 1
@@ -132,7 +132,7 @@ class StageSender:
             await asyncio.sleep(max(0.0, wait_s - awake_s))
 
     async def _arrivals(self) -> None:
-        arrivals, cells = self._stage.traffic.arrival_s, self._cells()
+        arrivals, cells = self._stage.workload.arrival_s, self._cells()
         assert arrivals is not None
         for due in map(float, arrivals):
             if self._begun >= self._share.most_requests:

@@ -124,7 +124,7 @@ def _evidence(
     if stage.client_limited:
         raise Unusable("the client fell behind, so that its times are not the server's alone")
     evidence = StageRows(name, stage, rows, most_requests) if stage.file else StageSummary(name, stage)
-    if (evidence.traffic.prompt_tokens + evidence.traffic.output_tokens).max() > (limits.kv_cache_tokens or math.inf):
+    if (evidence.workload.prompt_tokens + evidence.workload.output_tokens).max() > (limits.kv_cache_tokens or math.inf):
         raise Unusable(f"it has a request larger than the stated KV cache of {limits.kv_cache_tokens:,} tokens")
     return evidence
 
@@ -132,7 +132,7 @@ def _evidence(
 def _most_unlike(stages: list[Evidence]) -> list[Evidence]:
     """Farthest-point sampling, starting from the stages with the fullest batch and the fullest KV cache."""
     places = np.log1p(
-        [(*stage.peak, stage.traffic.prompt_tokens.mean(), stage.traffic.output_tokens.mean()) for stage in stages]
+        [(*stage.peak, stage.workload.prompt_tokens.mean(), stage.workload.output_tokens.mean()) for stage in stages]
     )
     chosen = list(dict.fromkeys(places[:, :2].argmax(axis=0).tolist()))
     while len(chosen) < _MOST_STAGES:
@@ -196,8 +196,8 @@ def _median_error(errors: list[dict[str, float]]) -> float | None:
 def _reach(stages: Sequence[Evidence], server: Server) -> Reach:
     usages = [usage for stage in stages for usage in stage.serve(server).usages]
     return Reach(
-        max(int(stage.traffic.prompt_tokens.max()) for stage in stages),
-        max(int((stage.traffic.prompt_tokens + stage.traffic.output_tokens).max()) for stage in stages),
+        max(int(stage.workload.prompt_tokens.max()) for stage in stages),
+        max(int((stage.workload.prompt_tokens + stage.workload.output_tokens).max()) for stage in stages),
         max(usage.most_sequences for usage in usages),
         max(usage.most_kv_tokens for usage in usages),
     )

@@ -46,7 +46,7 @@ def first_guess(stages: Sequence[Evidence], bounds: Bounds) -> Guess:
     shares, _ = optimize.nnls(loads * most / step_s[:, None], np.ones(len(means)))
     base_s, sequence_s, context_token_s, prompt_token_s = np.maximum(shares, [0.1, 0, 0, 0]) * most
     prefills = [
-        stage.figures["first_token_p50_s"] / max(np.median(stage.traffic.prompt_tokens), 1)
+        stage.figures["first_token_p50_s"] / max(np.median(stage.workload.prompt_tokens), 1)
         for stage in stages
         if "first_token_p50_s" in stage.figures
     ]
@@ -109,7 +109,7 @@ def settle(stages: Sequence[Evidence], start: Server, guess: Guess) -> Server:
     This walks on through the local minima, as far as time allows, and returns the mean of the later points.
     """
     search = _Search(stages, start, guess)
-    rounds = min(_MOST_SETTLING_ROUNDS, _SETTLING_REQUESTS // sum(len(stage.traffic) for stage in stages))
+    rounds = min(_MOST_SETTLING_ROUNDS, _SETTLING_REQUESTS // sum(len(stage.workload) for stage in stages))
     points = [search.start]
     most_loss = _MOST_LOSS_RATIO * search.loss(search.start)
     for nudge in np.linspace(2 * _NUDGE, _NUDGE, rounds):

@@ -60,7 +60,7 @@ class Peak(NamedTuple):
 class Evidence(ABC):
     name: str
     # The requests that are replayed to stand for the stage.
-    traffic: Workload
+    workload: Workload
     concurrency: int | None
     # The measured latencies, under the keys of a stage's summary.
     figures: dict[str, float]
@@ -71,7 +71,7 @@ class Evidence(ABC):
     assumptions: list[str]
 
     def serve(self, server: Server) -> Served:
-        return serve(server, self.traffic, self.concurrency)
+        return serve(server, self.workload, self.concurrency)
 
     @abstractmethod
     def residuals(self, server: Server, served: Served) -> Residuals: ...

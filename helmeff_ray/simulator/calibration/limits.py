@@ -25,7 +25,7 @@ _CLEAR_LOSS, _CLEAR_SHARE = 8.0, 0.1
 
 def widest_seen(stages: Sequence[Evidence], stated: ServerLimits) -> Bounds:
     """The search starts here. A limit at the measured peak is about right if there was one, and does little if not."""
-    longest = max(int((stage.traffic.prompt_tokens + stage.traffic.output_tokens).max()) for stage in stages)
+    longest = max(int((stage.workload.prompt_tokens + stage.workload.output_tokens).max()) for stage in stages)
     sequences = math.ceil(max(stage.peak.sequences for stage in stages))
     kv_tokens = math.ceil(max(stage.peak.kv_tokens for stage in stages))
     return Bounds(

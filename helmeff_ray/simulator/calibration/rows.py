@@ -58,7 +58,7 @@ class StageRows(Evidence):
 
         self.concurrency = record.concurrency if record.arrivals == "users" else None
         lengths = (measured.prompt_tokens.astype(np.int64), measured.output_tokens.astype(np.int64))
-        self.traffic = Workload(*lengths, None if self.concurrency else measured.arrival_s)
+        self.workload = Workload(*lengths, None if self.concurrency else measured.arrival_s)
         self.figures = figures_of(measured, self.scored)
         self.streamed = self.scored & (measured.first_token_s > 0)
         self.decoded = self.streamed & (measured.token_s > 0)

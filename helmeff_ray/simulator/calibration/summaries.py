@@ -71,7 +71,7 @@ class StageSummary(Evidence):
         if count > _MOST_REQUESTS:
             raise Unusable(f"it had too many requests in flight to be replayed in a fit ({rate * lifetime_s:,.0f})")
         self.filled, self.trailing = round(rate * _FILLING * lifetime_s), round(rate * _TRAILING * lifetime_s)
-        self.traffic = self._made_up_workload(summary, count, rate, record.arrivals == "constant")
+        self.workload = self._made_up_workload(summary, count, rate, record.arrivals == "constant")
 
         kept_up = not self.concurrency and (not done_per_s or done_per_s > _KEPT_UP_SHARE * rate)
         flow = rate if kept_up else done_per_s or rate
