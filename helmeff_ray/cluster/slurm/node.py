@@ -64,7 +64,14 @@ def _granted_gpus() -> int:
 
 
 def _granted_cpus() -> int:
-    return int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ["SLURM_CPUS_ON_NODE"])
+    if per_task := os.environ.get("SLURM_CPUS_PER_TASK"):
+        return int(per_task)
+    cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
+    if os.environ.get("SLURM_HINT") != "nomultithread" and os.environ.get("SLURM_THREADS_PER_CORE") != "1":
+        return cpus
+    # That count may include the hyperthreads that the job asked to leave idle.
+    threads_per_core = machine_cpus() // (psutil.cpu_count(logical=False) or machine_cpus())
+    return max(cpus // threads_per_core, min(cpus, usable_cpus()))
 
 
 def _check_cpus() -> None:

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from helmeff_ray.cluster.slurm import node
 from tests.support import stand_in
 
 
@@ -72,3 +73,19 @@ def test_it_says_when_a_fetch_is_needed(cli, tmp_path, monkeypatch):
     assert "fetch" not in cli("submit", "--dry-run").err
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert "first run: helmeff fetch prompts.source=books" in cli("submit", "prompts.source=books", "--dry-run").err
+
+
+@pytest.mark.parametrize(
+    ("hint", "bound_to", "cpus"), [("nomultithread", 32, 32), ("nomultithread", 4, None), ("", 32, None)]
+)
+def test_idle_hyperthreads_are_not_taken_for_missing_cpus(monkeypatch, hint, bound_to, cpus):
+    monkeypatch.setattr("os.environ", {"SLURM_CPUS_ON_NODE": "64", "SLURM_HINT": hint})
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 32)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(bound_to))
+    if cpus:
+        node._check_cpus()
+        assert f"--num-cpus={cpus}" in node._allocation()
+    else:
+        with pytest.raises(node.StartFailed, match=f"bound to {bound_to}"):
+            node._check_cpus()
