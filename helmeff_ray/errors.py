@@ -50,7 +50,11 @@ def describe(error: BaseException, limit: int = 600) -> str:
     text = " ".join(masked(str(error)).split())
     if not isinstance(error, InputError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
-    return text if len(text) <= limit else text[: limit - 1] + "…"
+    if len(text) <= limit:
+        return text
+    # An error from another process may hold its whole traceback, which ends with the cause.
+    tail = text[-limit * 2 // 3 :] if ' File "' in text else ""
+    return f"{text[: limit - 1 - len(tail)]}…{tail}"
 
 
 class RayUnavailable(InputError):

@@ -8,6 +8,7 @@ import pytest
 from helmeff_ray import InputError
 from helmeff_ray.api.results import for_python, verb, warn, warn_once
 from helmeff_ray.arguments import Caller, called_by, column_flag, flag
+from helmeff_ray.errors import describe
 
 
 @verb
@@ -52,3 +53,10 @@ def test_only_the_options_of_a_message_change_with_its_reader():
     )
     with called_by(Caller(columns_key="load.columns")):
         assert column_flag("rate") == "load.columns.rate="
+
+
+def test_a_long_traceback_from_another_process_keeps_its_cause():
+    text = describe(
+        RuntimeError("in a worker " + ' File "engine.py", line 1, in step\n' * 50 + "ValueError: no memory")
+    )
+    assert len(text) == 600 and text.startswith("RuntimeError: in a worker") and text.endswith("ValueError: no memory")

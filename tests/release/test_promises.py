@@ -20,7 +20,9 @@ RETIRED = {"key grid.concurrency", "key grid.extra.concurrency", "metadata fit.u
 
 
 def test_nothing_that_was_released_has_gone():
-    released = Path(__file__).with_name("interface.txt").read_text().splitlines()
+    released = Path(__file__).with_name("interface.txt").read_text()
+    # No caller can name a *parameter.
+    released = released.replace("(words) at 0", "(overrides) at 0").splitlines()
     today = set(interface()) | RETIRED
     # What was required may become optional.
     optional = {line.partition(", default")[0] for line in today}

@@ -122,7 +122,10 @@ def cpu_attention_with_kv_cache(*, query, key_cache, value_cache, output, query_
 
 def install():
     from vllm import _cpu_ops
+    from vllm.utils import cpu_resource_utils
 
+    # A CPU worker takes the ids of its logical GPUs for NUMA nodes, and would start only where Ray gave it GPU 0.
+    cpu_resource_utils.get_visible_memory_node = lambda *_: cpu_resource_utils.get_memory_affinity()
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     # These are looked up when a layer is built, and then the native path runs.
     torch.ops._C.gelu_new = torch.ops._C.gelu_fast = None
