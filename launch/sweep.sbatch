@@ -35,7 +35,7 @@ echo "Job $SLURM_JOB_ID, start $((requeues + 1)), on $SLURM_JOB_NODELIST" >&2
 
 # A job inherits the environment of the step that it was submitted from, and srun would take that step's CPU binding.
 if [[ -n ${SLURM_STEP_ID:-} ]]; then unset "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_BIND@}" "${!SLURM_STEP@}"; fi
-# It chose this cluster. From here on, Slurm's commands are about this job.
+# SLURM_CLUSTERS may name several clusters, and the commands below must reach the one that runs this job.
 unset SLURM_CLUSTERS
 # vLLM builds some of its kernels with the environment's ninja, and goes without them if that is not on the PATH.
 if [[ ${python[-1]} == */* ]]; then export PATH=${python[-1]%/*}:$PATH; fi

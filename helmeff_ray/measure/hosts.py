@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
-import psutil
-
+from helmeff_ray.backends.machine import usable_cpus
 from helmeff_ray.backends.protocol import Seat
 from helmeff_ray.backends.reports import Batch, Loaded, Usage
 from helmeff_ray.backends.servers.limits import stated_limits
@@ -109,7 +108,7 @@ class LoadHost(EndpointHost):
     times_from_first_byte = False
 
     def cores(self) -> int:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+        return usable_cpus()
 
     def limits(self, key: str | None) -> dict[str, int]:
         url = urlsplit(self._worker.endpoint.url)

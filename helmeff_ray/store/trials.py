@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from helmeff_ray import errors
 from helmeff_ray.errors import InputError, describe
 from helmeff_ray.store.parts import Listing, Part, crc32_of, list_parts, trials_folder
 from helmeff_ray.store.schema import TRIALS
@@ -78,18 +79,14 @@ def damage(listing: Listing) -> list[str]:
     findings = []
     if lost := [part.name for part in listing.lost]:
         findings.append(
-            f"{listing.folder} has lost {len(lost)} of its {len(lost) + len(listing.parts)} parts ({_some(lost)}), "
-            "so trials are missing. Restore them, or resume the sweep"
+            f"{listing.folder} has lost {len(lost)} of its {len(lost) + len(listing.parts)} parts "
+            f"({errors.listing(lost, 2)}), so trials are missing. Restore them, or resume the sweep"
         )
     if listing.strays:
         findings.append(
-            f"{listing.folder} holds files that are not its own, and were not read: {_some(listing.strays)}"
+            f"{listing.folder} holds files that are not its own, and were not read: {errors.listing(listing.strays, 2)}"
         )
     return findings
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
 
 
 def _folder_identity(run_dir: Path) -> int | None:
